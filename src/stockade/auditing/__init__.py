@@ -1,0 +1,1 @@
+"""The search for adversarial examples, and its checks on itself."""

@@ -1,0 +1,127 @@
+"""Every method by id, imported on demand, and the `id:option=value,...` syntax that names one."""
+
+import dataclasses
+import difflib
+import importlib
+import inspect
+import typing
+from types import NoneType, UnionType
+from typing import Any, Literal, TypeVar
+
+from stockade.core.errors import InputError, first_line, require
+from stockade.core.numbers import parse_number
+from stockade.core.user_code import load_attribute
+
+# id: (role, module and class under `stockade`)
+CATALOGUE = {
+    "adaptive": ("audit", "auditing.adaptive.Adaptive"),
+    "autoattack": ("audit", "auditing.autoattack.AutoAttack"),
+    "fgsm": ("attack", "attacks.pgd.Fgsm"),
+    "bim": ("attack", "attacks.pgd.Bim"),
+    "mi-fgsm": ("attack", "attacks.pgd.MiFgsm"),
+    "pgd": ("attack", "attacks.pgd.Pgd"),
+    "apgd": ("attack", "attacks.apgd.Apgd"),
+    "square": ("attack", "attacks.square.Square"),
+    "fab": ("attack", "attacks.fab.Fab"),
+    "deepfool": ("attack", "attacks.deepfool.DeepFool"),
+    "carlini-wagner": ("attack", "attacks.carlini_wagner.CarliniWagner"),
+    "l-bfgs": ("attack", "attacks.lbfgs.LBfgs"),
+    "jsma": ("attack", "attacks.jsma.Jsma"),
+    "one-pixel": ("attack", "attacks.one_pixel.OnePixel"),
+    "bpda": ("attack-addon", "attacks.addons.Bpda"),
+    "eot": ("attack-addon", "attacks.addons.Eot"),
+    "standard": ("objective", "training.objectives.Standard"),
+    "fast-at": ("objective", "training.objectives.FastAt"),
+}
+
+Role = TypeVar("Role")
+
+
+def ids(role: str | None = None) -> list[str]:
+    return [name for name, (its_role, _) in CATALOGUE.items() if role in (None, its_role)]
+
+
+def method_class(name: str) -> type:
+    module, _, attribute = CATALOGUE[name][1].rpartition(".")
+    return getattr(importlib.import_module(f"stockade.{module}"), attribute)
+
+
+def resolve(method: object, role: str, protocol: type[Role]) -> Role:
+    """The method that text such as `pgd:steps=40` or `mine.py:Mine:k=2` names. An object is only checked."""
+    made = _from_text(method, role) if isinstance(method, str) else method
+    if isinstance(made, type) or not isinstance(made, protocol):
+        verbs = ", ".join(name for name in vars(protocol) if not name.startswith("_"))
+        raise InputError(f"{method!r} is no {role}. Give an id, or an object that has: {verbs}.")
+    return made
+
+
+def options_of(method: object) -> dict[str, Any]:
+    if not dataclasses.is_dataclass(method):
+        return {}
+    return {field.name: getattr(method, field.name, None) for field in dataclasses.fields(method)}
+
+
+def id_of(method: object) -> str:
+    """The catalogue id, or the class name of a user's own method."""
+    place = f"{type(method).__module__}.{type(method).__name__}"
+    return next((name for name, (_, path) in CATALOGUE.items() if place == f"stockade.{path}"), type(method).__name__)
+
+
+def spell(method: object) -> str:
+    """The text that names this method again, with every option that is set."""
+    options = ",".join(f"{key}={value}" for key, value in options_of(method).items() if value is not None)
+    return f"{id_of(method)}:{options}" if options else id_of(method)
+
+
+def _from_text(text: str, role: str) -> object:
+    file, is_file, rest = text.rpartition(".py:")
+    name, _, written = (part.strip() for part in rest.partition(":"))
+    kind = load_attribute(f"{file}.py", name) if is_file else _listed(name.lower(), role)
+    require(isinstance(kind, type), f"{name} in {file}.py must be a class.")
+
+    parameters = inspect.signature(kind).parameters
+    hints = typing.get_type_hints(kind if dataclasses.is_dataclass(kind) else kind.__init__)
+    options: dict[str, object] = {}
+    for pair in filter(None, written.split(",")):
+        key, equals, value = (part.strip() for part in pair.partition("="))
+        key = key.replace("-", "_")
+        require(equals, f"{name}: write {pair!r} as option=value.")
+        require(key in parameters, f"{name} has no option {key!r}. It has: {', '.join(parameters) or 'none'}.")
+        require(key not in options, f"{name}: {key} is given twice. Keep one.")
+        options[key] = _convert(value, hints.get(key, type(parameters[key].default)), f"{name}: {key}")
+    try:
+        return kind(**options)
+    except TypeError as error:
+        raise InputError(f"{name} could not be made: {first_line(error)}.") from error
+
+
+def _listed(name: str, role: str) -> type:
+    if name in ids(role):
+        return method_class(name)
+    if name in CATALOGUE:
+        problem = f"{name} has the role {CATALOGUE[name][0]}, not {role}."
+    else:
+        guesses = difflib.get_close_matches(name, ids(role), n=1)
+        problem = f"There is no {role} called {name!r}." + (f" Did you mean {guesses[0]}?" if guesses else "")
+    raise InputError(f"{problem} Choose from: {', '.join(ids(role))}.")
+
+
+def _convert(text: str, hint: Any, option: str) -> object:
+    if typing.get_origin(hint) in (typing.Union, UnionType):
+        if text.lower() == "none" and NoneType in typing.get_args(hint):
+            return None
+        hint = typing.get_args(hint)[0]
+    if hint is bool or typing.get_origin(hint) is Literal:
+        choices = {str(choice).lower(): choice for choice in typing.get_args(hint) or (True, False)}
+        require(text.lower() in choices, f"{option} must be one of {', '.join(choices)}, not {text!r}.")
+        return choices[text.lower()]
+    if hint is str:
+        return text
+    try:
+        number = parse_number(text)
+    except InputError as error:
+        if hint in (int, float):
+            raise InputError(f"{option}: {error}") from None
+        return text
+    require(hint is not int or number.is_integer(), f"{option} must be a whole number, not {text}.")
+    return int(number) if hint is not float and number.is_integer() else number

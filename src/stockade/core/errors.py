@@ -1,0 +1,37 @@
+"""The one error that blames the input, and the small checks that raise it."""
+
+import importlib
+import math
+from types import ModuleType
+
+
+class InputError(ValueError):
+    """Bad input. The message names the cause and the fix, in a line or two."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise InputError(message)
+
+
+def require_positive(method: object, *options: str, or_zero: bool = False) -> None:
+    """Check numeric options of a method. None, which asks for a derived default, passes."""
+    for option in options:
+        value = getattr(method, option)
+        if value is not None and not (math.isfinite(value) and (value > 0 or (or_zero and value == 0))):
+            bound = "0 or more" if or_zero else "above 0"
+            raise InputError(f"{type(method).__name__}: {option} must be {bound}, not {value}.")
+
+
+def first_line(error: BaseException) -> str:
+    """Someone else's error, short enough to quote inside one of ours."""
+    return ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])[:300]
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f'This needs {error.name}, which is not installed. In a clone of stockade, run: pip install ".[{extra}]"'
+        ) from error

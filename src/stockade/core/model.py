@@ -1,0 +1,98 @@
+"""A network together with all that is needed to feed it images and read its answer."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stockade.core.errors import InputError, require
+
+
+@dataclass(frozen=True, kw_only=True)
+class Framing:
+    """How an image is brought to the model's size. It is applied once, on reading."""
+
+    size: tuple[int, int]  # height, width
+    crop: float | None = None  # keep the aspect ratio, then this central share of the image; None stretches it
+    interpolation: str = "bilinear"  # the name of a Pillow filter, in lower case
+
+
+@dataclass(frozen=True, kw_only=True)
+class Card:
+    """What is known about a network. None means unknown."""
+
+    architecture: Mapping[str, Any] | None = None  # JSON; how to build the bare network again
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+    channels: int | None = None
+    framing: Framing | None = None
+    class_names: tuple[str, ...] | None = None
+    logits: str | None = None  # the key or position of the logits, where the network returns several tensors
+    history: Mapping[str, Any] = field(default_factory=dict)  # JSON; how it was made
+    notes: tuple[str, ...] = ()  # what loading assumed that a reviewer should know
+
+
+class Model(nn.Module):
+    """Maps float32 NCHW pixels in [0, 1] to one tensor of class scores. `network` is the bare network."""
+
+    mean: Tensor | None
+    std: Tensor | None
+
+    def __init__(self, network: nn.Module, card: Card | None = None) -> None:
+        super().__init__()
+        self.network, self.card = network, card or Card()
+        self.training = network.training
+        device = next(network.parameters(), torch.empty(0)).device
+        for name, values in (("mean", self.card.mean), ("std", self.card.std)):
+            buffer = None if values is None else torch.tensor(values, dtype=torch.float32, device=device).view(-1, 1, 1)
+            self.register_buffer(name, buffer, persistent=False)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        for name, values in (("mean", self.mean), ("std", self.std)):
+            if values is not None and len(values) not in (1, pixels.shape[1]):
+                raise InputError(
+                    f"{name} has {len(values)} values, but the images have {pixels.shape[1]} channel(s). "
+                    "Give one value, or one for each channel."
+                )
+        if self.mean is not None:
+            pixels = pixels - self.mean
+        if self.std is not None:
+            pixels = pixels / self.std
+        return find_scores(self.network(pixels), len(pixels), self.card.logits)
+
+    def digest(self) -> str:
+        """SHA-256 of the bare network's state dict: each name and its bytes, in order of name."""
+        digest = hashlib.sha256()
+        for name, value in sorted(self.network.state_dict().items()):
+            if isinstance(value, Tensor):
+                plain = value.dequantize() if value.is_quantized else value.to_dense()
+                digest.update(name.encode())
+                digest.update(plain.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        return digest.hexdigest()
+
+
+def find_scores(output: Any, count: int, choice: str | None = None) -> Tensor:
+    """The class scores of `count` images, out of a tensor, tuple, dict or output object."""
+    if isinstance(output, Tensor):
+        return output
+    if isinstance(output, Mapping):
+        parts = {str(key): value for key, value in output.items()}
+    elif isinstance(output, tuple | list):
+        parts = dict(zip(getattr(output, "_fields", map(str, range(len(output)))), output, strict=True))
+    else:
+        parts = dict(getattr(output, "__dict__", {}))
+    candidates = {
+        name: part
+        for name, part in parts.items()
+        if isinstance(part, Tensor) and part.is_floating_point() and part.ndim in (1, 2) and len(part) == count
+    }
+    require(candidates, f"The model returned a {type(output).__name__} without class scores. It must return logits.")
+    if choice is None:
+        choice = next(iter(candidates)) if len(candidates) == 1 else "logits"
+    if choice not in candidates:
+        listed = ", ".join(f"{name} (shape {tuple(part.shape)})" for name, part in candidates.items())
+        raise InputError(f"Which output of the model holds the logits? Choose with --logits from: {listed}.")
+    return candidates[choice]

@@ -1,0 +1,42 @@
+"""Progress bars for long work, and its time limit."""
+
+import math
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from stockade.core.errors import require
+
+
+@contextmanager
+def progress(description: str, total: float) -> Iterator[Callable[[float], None]]:
+    """Yield a function that takes the amount done so far. Silent unless standard error is a terminal."""
+    if not sys.stderr.isatty():
+        yield lambda done: None
+        return
+
+    from rich.console import Console
+    from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
+
+    columns = SpinnerColumn(), *Progress.get_default_columns()[:3], TimeElapsedColumn()
+    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(description, total=total)
+        yield lambda done: bar.update(task, completed=done)
+
+
+@dataclass(frozen=True)
+class Deadline:
+    at: float = math.inf
+
+    @classmethod
+    def after(cls, minutes: float | None) -> "Deadline":
+        if minutes is None:
+            return cls()
+        require(minutes > 0, f"minutes must be above 0, not {minutes}.")
+        return cls(time.monotonic() + 60 * minutes)
+
+    @property
+    def passed(self) -> bool:
+        return time.monotonic() > self.at

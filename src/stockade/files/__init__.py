@@ -1,0 +1,1 @@
+"""Reading models and data; the model folder."""
