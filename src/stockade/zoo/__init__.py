@@ -4,12 +4,13 @@ Saved weights depend on the layers and their names, so a released architecture n
 """
 
 import re
+from collections.abc import Mapping
 
-from torch import nn
+from torch import Tensor, nn
 
 from stockade.core.errors import InputError, require
 from stockade.zoo.resnets import CifarResNet, PreActResNet
-from stockade.zoo.small_cnn import SmallCNN
+from stockade.zoo.small_cnn import SmallCNN, size_fitting
 
 NAMES = (
     "small-cnn",
@@ -50,3 +51,16 @@ def build(name: str, *, channels: int, size: tuple[int, int], classes: int) -> n
     if name in NAMES:
         return CifarResNet(channels, classes, blocks=(int(name.removeprefix("resnet")) - 2) // 6)
     raise InputError(f"{name!r} is not a built-in architecture. Choose from: {', '.join(NAMES)}.")
+
+
+def build_fitting(name: str, state: Mapping[str, Tensor]) -> nn.Module:
+    """A fresh network with the channels, size and classes that `state` was made for, as far as it tells."""
+    stem = next((state[key] for key in ("features.0.weight", "stem.0.weight", "stem.weight") if key in state), None)
+    head = state.get("head.weight")
+    if stem is None or head is None or (stem.ndim, head.ndim) != (4, 2):
+        raise InputError(
+            f"These are not weights of stockade's built-in {name}. If other code trained them, name the class that "
+            "it used, as in --model nets.py:MyNetwork."
+        )
+    size = size_fitting(state) if "features.0.weight" in state else (32, 32)  # the residual networks take any
+    return build(name, channels=stem.shape[1], size=size, classes=len(head))

@@ -1,6 +1,7 @@
 """A plain network that is cheap enough to train adversarially on a CPU."""
 
 import math
+from collections.abc import Mapping
 
 from torch import Tensor, nn
 
@@ -29,3 +30,12 @@ class SmallCNN(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.features(images).flatten(1))
+
+
+def size_fitting(state: Mapping[str, Tensor]) -> tuple[int, int]:
+    """One of the image sizes that give a SmallCNN the layers in `state`."""
+    kernels = [value for value in state.values() if value.ndim == 4]
+    cells = max(1, state["head.weight"].shape[1] // max(len(kernel) for kernel in kernels))
+    rows = max(rows for rows in range(1, LARGEST_GRID + 1) if cells % rows == 0)
+    scale = 2 ** (len(kernels) // 2)
+    return rows * scale, cells // rows * scale
