@@ -146,7 +146,7 @@ def _published_weights(name: str) -> Checkpoint:
         if index := _fetch(name, f"{file}.index.json"):
             with blaming(f"{index} lists no shards", "Save or download the model again."):
                 shards = sorted({str(shard) for shard in read_json(index)["weight_map"].values()})
-            state = {}
+            state: dict[str, torch.Tensor] = {}
             for shard in shards:
                 path = _fetch(name, shard) if Path(shard).name == shard else None
                 if path is None:
