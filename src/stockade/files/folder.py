@@ -118,7 +118,7 @@ def _framing(record: Any) -> Framing:
     _fields(record, "framing", ("size", "crop", "interpolation"))
     size, crop, interpolation = record["size"], record["crop"], record["interpolation"]
     _expect(isinstance(size, list) and len(size) == 2 and all(map(_is_count, size)), "size", "[height, width]")
-    _expect(crop is None or (type(crop) in (int, float) and 0 < crop <= 1), "crop", "above 0 and at most 1, or null")
+    _expect(crop is None or (type(crop) in (int, float) and 0 < crop <= 2), "crop", "above 0 and at most 2, or null")
     _expect(interpolation in _INTERPOLATIONS, "interpolation", f"one of {', '.join(_INTERPOLATIONS)}")
     return Framing(size=(size[0], size[1]), crop=crop, interpolation=interpolation)
 

@@ -17,7 +17,7 @@ def describe(name: str) -> Card:
     data = import_extra("timm.data", "timm")
     channels, height, width = config.input_size
     stretches = config.crop_mode == "squash" and config.crop_pct == 1
-    notes = [] if stretches or (config.crop_mode == "center" and config.crop_pct <= 1) else [OTHER_CROP]
+    notes = [] if stretches or config.crop_mode == "center" else [OTHER_CROP]
 
     subset = data.infer_imagenet_subset({"num_classes": config.num_classes})
     if config.num_classes and not subset:
@@ -29,7 +29,7 @@ def describe(name: str) -> Card:
         channels=channels,
         framing=Framing(
             size=(height, width),
-            crop=None if stretches else min(config.crop_pct, 1.0),
+            crop=None if stretches else config.crop_pct,
             interpolation=config.interpolation,
         ),
         class_names=tuple(data.ImageNetInfo(subset).label_descriptions()) if subset else None,
