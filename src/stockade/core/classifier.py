@@ -1,11 +1,13 @@
 """A model as attacks see it: logits and input gradients, in batches of the right size, with every pass counted."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from stockade.core.progress import Deadline
 
 # Takes the logits of some rows, and the slice that says which. Gives one value for each row.
 RowLoss = Callable[[Tensor, slice], Tensor]
@@ -32,15 +34,17 @@ class Classifier:
     forward: Callable[[Tensor], Tensor]  # float32 NCHW pixels to float32 logits, at least two a row
     batch_size: int = 256
     passes: Passes = field(default_factory=Passes)
-    draws: int = 1  # above 1, results are means over fresh draws of a random model
+    random: bool = False  # whether the model's answer changes from call to call
+    draws: int = 1  # above 1, results are means over that many calls
     rough_forward: Callable[[Tensor], Tensor] | None = None
+    deadline: Deadline = field(default_factory=Deadline)  # a pass that starts after it raises OutOfTime
 
     @property
     def rough(self) -> "Classifier":
         """A faster twin in lower precision, where there is one. Confirm on `self` what it seems to break."""
         if self.rough_forward is None:
             return self
-        return Classifier(self.rough_forward, self.batch_size, self.passes, self.draws)
+        return replace(self, forward=self.rough_forward, rough_forward=None)
 
     def __call__(self, points: Tensor) -> Tensor:
         with torch.no_grad():
@@ -85,6 +89,7 @@ class Classifier:
         return totals if self.draws == 1 else tuple(total / self.draws for total in totals)
 
     def _logits(self, points: Tensor) -> Tensor:
+        self.deadline.check()
         self.passes.forward += len(points)
         return self.forward(points.clone())  # some models normalise their input in place
 

@@ -26,6 +26,10 @@ def progress(description: str, total: float) -> Iterator[Callable[[float], None]
         yield lambda done: bar.update(task, completed=done)
 
 
+class OutOfTime(Exception):
+    """The time given with `minutes` is used up."""
+
+
 @dataclass(frozen=True)
 class Deadline:
     at: float = math.inf
@@ -40,3 +44,7 @@ class Deadline:
     @property
     def passed(self) -> bool:
         return time.monotonic() > self.at
+
+    def check(self) -> None:
+        if self.passed:
+            raise OutOfTime

@@ -1,0 +1,94 @@
+"""Using the caller's model and random state, and handing both back as they were."""
+
+import copy
+import pickle
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import chain
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import nn
+
+from stockade.core.errors import InputError, first_line
+
+Module = TypeVar("Module", bound=nn.Module)
+
+
+def choose_device(device: str | torch.device | None) -> torch.device:
+    """The named device, or else a CUDA GPU if there is one."""
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        chosen = torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise InputError(f"Cannot use device {device} ({first_line(error)}). Try --device cpu.") from error
+    if chosen.type not in ("cpu", "cuda"):
+        raise InputError(f"Device {device} is not supported. Use cpu or cuda.")
+    return chosen
+
+
+def random_state(device: torch.device) -> bytes:
+    """A snapshot of the global generators, for telling whether anything drew from them."""
+    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
+    return pickle.dumps(([state.numpy() for state in states], np.random.get_state(), random.getstate()))
+
+
+@contextmanager
+def isolated(seed: int, device: torch.device) -> Iterator[None]:
+    """Seeded random state, gradients on and true float32, whatever the caller had set."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.autocast(device.type, enabled=False))
+        if "torch._dynamo" in sys.modules:  # a compiled model would compile again for each batch size
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+
+        # The model's own random layers may draw from any of these.
+        stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        torch.default_generator.manual_seed(seed % 2**63)
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+            torch.cuda.manual_seed(seed % 2**63)
+
+        backends: Any = torch.backends
+        for backend in (backends.cudnn.conv, backends.cuda.matmul, backends.mkldnn.conv, backends.mkldnn.matmul):
+            stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+            backend.fp32_precision = "ieee"  # cuDNN's default keeps only 10 bits
+        yield
+
+
+@contextmanager
+def borrowed(module: Module, device: torch.device) -> Iterator[Module]:
+    """The module in eval mode, in float32 and on the device: itself where possible, or else a copy."""
+    modes = [(layer, layer.training) for layer in module.modules()]
+    buffers = [
+        (layer, name, buffer, buffer.clone())
+        for layer in module.modules()
+        for name, buffer in layer.named_buffers(recurse=False)
+    ]
+    fits = all(
+        tensor.device == device
+        and not tensor.is_inference()
+        and (tensor.dtype == torch.float32 or not tensor.is_floating_point())
+        for tensor in chain(module.parameters(), module.buffers())
+    )
+    try:
+        module.eval()
+        yield module if fits else copy.deepcopy(module).to(device).float()
+    finally:
+        for layer, training in modes:
+            layer.training = training
+        # Some layers, such as quantisation observers, update their buffers even in eval mode.
+        for layer, name, buffer, values in buffers:
+            if getattr(layer, name) is not buffer:
+                setattr(layer, name, buffer)
+            if not torch.equal(buffer, values):
+                buffer.data = values

@@ -1,0 +1,119 @@
+"""A model made ready for examination: probed for its quirks, tuned for the search, and given a judge."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from stockade.core.borrowing import random_state
+from stockade.core.classifier import Classifier, Passes
+from stockade.core.errors import InputError, first_line, require
+from stockade.core.images import Images
+from stockade.core.judge import Judge
+from stockade.core.outputs import Forward, OutputKind, Readout
+from stockade.core.progress import Deadline
+from stockade.core.tuning import Anatomy, tune
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    judge: Judge
+    original: Classifier  # the user's model as it is
+    tuned: Classifier  # the same function, faster; what attacks run on
+    levers: tuple[str, ...]
+    gradient_error: str | None  # why the model cannot be differentiated, if so
+
+    @classmethod
+    def prepare(
+        cls,
+        module: nn.Module,
+        images: Images,
+        device: torch.device,
+        *,
+        outputs: OutputKind | None = None,
+        batch_size: int | None = None,
+        tuning: bool = True,
+    ) -> "Subject":
+        """`module` must be in eval mode, in float32 and on the device, as `borrowed` leaves it."""
+        require(batch_size is None or batch_size > 0, f"batch size must be at least 1, not {batch_size}.")
+        passes = Passes()
+        pair = images[torch.tensor([0, len(images) - 1])].pixels(device)
+        count_outputs(module, pair)
+        anatomy, gradient_error = _anatomy(module, pair)
+        passes.forward += 2 * len(pair)
+        passes.backward += len(pair)
+
+        natural_size = anatomy.batch_size(pair)
+        batch_size = batch_size or natural_size
+        # The same probe at any batch size, so that the same conclusions follow.
+        spread = torch.linspace(0, len(images) - 1, min(max(natural_size // 4, 2), 16 if pair.is_cpu else 256))
+        probe = images[spread.long()].pixels(device)
+        with torch.no_grad():
+            readout = Readout.detect(lambda pixels: module(pixels.clone()), probe, outputs)
+        passes.forward += len(probe)
+
+        def read(forward: Forward) -> Forward:
+            if gradient_error is None:
+                return partial(readout.logits, forward)
+            return lambda pixels: readout.logits(forward, pixels.detach()).detach()
+
+        original = Classifier(read(module), batch_size, passes)
+        original = replace(original, random=_is_random(replace(original, batch_size=len(probe)), probe))
+        tuned, levers = tune(module, anatomy, original, read, probe) if tuning else (original, ())
+        return cls(Judge(module, readout, batch_size, passes, original.random), original, tuned, levers, gradient_error)
+
+    def until(self, deadline: Deadline) -> "Subject":
+        """The same, with searches cut off at the deadline. The judge is never cut off."""
+        original, tuned = (replace(model, deadline=deadline) for model in (self.original, self.tuned))
+        return replace(self, original=original, tuned=tuned)
+
+
+@torch.no_grad()
+def count_outputs(module: nn.Module, pixels: Tensor) -> int:
+    """How many scores the model gives an image. This is the first run, so it explains what goes wrong."""
+    try:
+        output = module(pixels.clone())
+    except InputError:
+        raise
+    except Exception as error:
+        shape = " x ".join(map(str, pixels.shape[1:]))
+        raise InputError(
+            f"The model failed on images of {shape} (channels x height x width), with {first_line(error)}. "
+            "Check that the data fits the model; --size resizes it."
+        ) from error
+    require(
+        output.is_floating_point() and output.shape[:1] == pixels.shape[:1] and output.squeeze().ndim <= 2,
+        f"For {len(pixels)} images the model returned {output.dtype} of shape {tuple(output.shape)}. "
+        "It must return one row of class scores for each image.",
+    )
+    return output[0].numel()
+
+
+def _anatomy(module: nn.Module, pair: Tensor) -> tuple[Anatomy, str | None]:
+    try:
+        return Anatomy.of(module, pair), None
+    except Exception as error:  # it ran without gradients, so they are the cause
+        return Anatomy(activations=256 * pair[0].numel()), first_line(error)
+
+
+def _is_random(model: Classifier, probe: Tensor) -> bool:
+    state = random_state(probe.device)
+    first = model(probe)
+    # A layer such as a random flip of the whole batch often draws the same twice, so a known drawer gets many tries.
+    repeats = 3 if random_state(probe.device) == state else 40
+    require(
+        not first.isnan().any(),
+        "The model returns NaN for clean images. Check its weights, and the mean and std that it is given.",
+    )
+    scale = (first - first.mean(1, keepdim=True)).nan_to_num(0.0, 0.0, 0.0).abs().max()
+    if any((model(probe) - first).abs().max() > 1e-4 * scale for _ in range(repeats)):
+        return True
+    half = len(probe) // 2
+    others = model(torch.cat([probe[:half], 1 - probe[half:]]))
+    require(
+        not (others[:half] - first[:half]).abs().max() > 0.05 * scale,
+        "The model's answer for an image depends on the rest of its batch, so it has no one accuracy. "
+        "Look for a batch norm without running statistics, or a softmax over the wrong dimension.",
+    )
+    return False

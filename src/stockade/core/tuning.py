@@ -1,0 +1,190 @@
+"""The tuned copy of a model: the same function, faster. Search on the copy; judge on the original."""
+
+import copy
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from stockade.core.classifier import Classifier, Slope
+from stockade.core.layers import Affine, Convolution, Dense
+from stockade.core.outputs import Forward
+
+# Below this many multiply-adds an image, bfloat16 gains too little to pay for its noise, and timings are all jitter.
+_HEAVY = 4_000_000
+
+
+@dataclass
+class Anatomy:
+    """What one pass through a model shows. Layers are named as in `named_modules`."""
+
+    activations: int = 0  # values computed for one image
+    multiply_adds: int = 0
+    folds: dict[str, str] = field(default_factory=dict)  # each convolution that feeds only a batch norm, and that norm
+    head: str | None = None  # the last linear layer to run
+
+    @classmethod
+    def of(cls, module: nn.Module, image: Tensor) -> "Anatomy":
+        anatomy, calls = cls(), Counter[str]()
+        makers: dict[Any, str] = {}  # autograd node: the convolution that made it
+        takers: dict[Any, str] = {}
+
+        def note(name: str, layer: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+            if not isinstance(output, Tensor):
+                return
+            calls[name] += 1
+            anatomy.activations += output.numel() // len(image)
+            if isinstance(layer, nn.Conv2d | nn.Linear):
+                anatomy.multiply_adds += output.numel() // len(image) * layer.weight[0].numel()
+            if isinstance(layer, nn.Linear):
+                anatomy.head = name
+            elif type(layer) is nn.Conv2d and output.grad_fn:
+                makers[output.grad_fn] = name
+            elif _is_frozen_norm(layer):
+                takers[inputs[0].grad_fn] = name
+
+        with ExitStack() as hooks:
+            for name, layer in module.named_modules():
+                if not any(True for _ in layer.children()) and not isinstance(layer, torch.jit.ScriptModule):
+                    hooks.enter_context(layer.register_forward_hook(partial(note, name)))
+            image = image.clone().requires_grad_()
+            output = module(image.clone())
+        uses = _uses(output.grad_fn)
+        if output.requires_grad:  # so that a model which cannot be differentiated fails here, not in a search
+            torch.autograd.grad(output.sum(), image, allow_unused=True)
+        anatomy.folds = {
+            conv: takers[node]
+            for node, conv in makers.items()
+            if node in takers and uses[node] == calls[conv] == calls[takers[node]] == 1
+        }
+        return anatomy
+
+    def batch_size(self, image: Tensor) -> int:
+        """On a CPU, about as many images as keep a pass in cache. On a GPU, about 2 GiB of activations."""
+        values = max(self.activations, 8 * image[0].numel())
+        budget, least, most = (2**25, 4, 256) if image.is_cpu else (2**29, 8, 4096)
+        return min(max(2 ** round(math.log2(budget / values)), least), most)
+
+
+def _is_frozen_norm(layer: nn.Module) -> bool:
+    return type(layer) is nn.BatchNorm2d and layer.running_mean is not None and not layer.training
+
+
+def _uses(root: Any) -> Counter[Any]:
+    """How many operations read each node of an autograd graph."""
+    uses, waiting = Counter[Any](), [root] if root else []
+    while waiting:
+        for node, _ in waiting.pop().next_functions:
+            uses[node] += 1
+            if node is not None and uses[node] == 1:
+                waiting.append(node)
+    return uses
+
+
+class _ViewAsReshape(TorchFunctionMode):
+    """`view` raises on a channels-last feature map, where `reshape` gives what the author meant."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.view and not kwargs and not isinstance(args[1], torch.dtype):
+            func = Tensor.reshape
+        return func(*args, **(kwargs or {}))
+
+
+def tuned_copy(module: nn.Module, anatomy: Anatomy, dtype: torch.dtype, reshape: bool = False) -> Forward:
+    """A frozen copy with batch norms folded and channels last. It shares the weights that it does not change."""
+    shared = {id(weight): nn.Parameter(weight.detach(), requires_grad=False) for weight in module.parameters()}
+    twin = copy.deepcopy(module, shared)
+    layers = dict(twin.named_modules())
+    for name, layer in layers.items():
+        # Only `forward` is replaced, so code that reads a layer's attributes still finds them.
+        faster: Callable[..., Tensor]
+        if type(layer) is nn.Conv2d and layer.padding_mode == "zeros":
+            norm: Any = layers[anatomy.folds[name]] if name in anatomy.folds else None
+            faster = Convolution(layer, norm, dtype)
+            if norm is not None:
+                norm.forward = nn.Identity().forward
+        elif isinstance(layer, nn.BatchNorm2d) and _is_frozen_norm(layer):
+            faster = Affine(layer)
+        elif type(layer) is nn.Linear and dtype != torch.float32:
+            # Logits in bfloat16 would be too coarse to rank nearby points.
+            faster = Dense(layer, torch.float32 if name == anatomy.head else dtype)
+        else:
+            continue
+        vars(layer).setdefault("forward", faster)
+
+    def forward(pixels: Tensor) -> Tensor:
+        with ExitStack() as modes:
+            if dtype != torch.float32:
+                modes.enter_context(torch.autocast(pixels.device.type, dtype))
+            if reshape:
+                modes.enter_context(_ViewAsReshape())
+            return twin(pixels)
+
+    return forward
+
+
+def tune(
+    module: nn.Module, anatomy: Anatomy, original: Classifier, read: Callable[[Forward], Forward], probe: Tensor
+) -> tuple[Classifier, tuple[str, ...]]:
+    """The fastest classifier that agrees with `original` on the probe, and the names of the levers it uses.
+
+    `read` turns a module's forward pass into one that gives logits.
+    """
+    heavy = anatomy.multiply_adds >= _HEAVY
+    expected = _probe(original, probe)
+
+    def agreeing(dtype: torch.dtype, logit_error: float, alignment: float) -> Iterator[Classifier]:
+        for reshape in (False, True):
+            try:
+                candidate = replace(original, forward=read(tuned_copy(module, anatomy, dtype, reshape)))
+                if _agrees(_probe(candidate, probe), expected, logit_error, alignment):
+                    yield candidate
+                return
+            except Exception:  # any model may reject any lever; the original always works
+                continue
+
+    exact, levers = original, list[str]()
+    seconds = _seconds(original, probe) if heavy else 0.0
+    # Each lever gets the benefit of a near tie, so that jitter does not change the choice from run to run.
+    for candidate in agreeing(torch.float32, 1e-4, 0.99):
+        if (taken := _seconds(candidate, probe) if heavy else 0.0) <= 1.3 * seconds:
+            exact, seconds = candidate, taken
+            levers += ["channels last", "folded batch norm"] if anatomy.folds else ["channels last"]
+    for candidate in agreeing(torch.bfloat16, 0.05, 0.9) if heavy else ():
+        if _seconds(candidate, probe) <= 1.3 * seconds:
+            return replace(exact, rough_forward=candidate.forward), (*levers, "bfloat16")
+    return exact, tuple(levers)
+
+
+def _probe(model: Classifier, probe: Tensor) -> Slope:
+    with torch.random.fork_rng([probe.device] if probe.is_cuda else []):  # a random model draws alike every time
+        return model.slope(probe, lambda logits, _: logits[:, 1] - logits[:, 0])
+
+
+def _agrees(found: Slope, expected: Slope, logit_error: float, alignment: float) -> bool:
+    spread = (expected.logits.amax(1) - expected.logits.amin(1)).max()
+    if not (found.logits - expected.logits).abs().max() <= logit_error * spread:
+        return False
+    if not expected.gradient.any():
+        return True
+    gradients = found.gradient.double().flatten(), expected.gradient.double().flatten()
+    return bool(F.cosine_similarity(*gradients, dim=0, eps=1e-200) >= alignment)
+
+
+def _seconds(model: Classifier, probe: Tensor) -> float:
+    """The time of a warm pass: the better of two, unless one is long enough to trust."""
+    timings = list[float]()
+    while len(timings) < 2 and sum(timings) < 0.1:
+        start = time.perf_counter()
+        _probe(model, probe).loss.sum().item()  # waits for a GPU
+        timings.append(time.perf_counter() - start)
+    return min(timings)
