@@ -12,7 +12,7 @@ from stockade.attacks.ascent import Found, Rule, Walk, ascend, best_of, where_ro
 from stockade.attacks.losses import Loss
 from stockade.core.classifier import Classifier
 from stockade.core.errors import require, require_positive
-from stockade.core.problem import Problem, without
+from stockade.core.problem import Problem, indices, without
 from stockade.core.threats import L1, per_image
 
 
@@ -89,7 +89,7 @@ def _remember_best(walk: Walk) -> None:
     memory = walk.memory
     if walk.step == 0:
         memory.update(best_point=walk.point.clone(), best_gradient=walk.gradient.clone(), best_loss=walk.loss.clone())
-    rows = (walk.loss > memory["best_loss"]).nonzero().squeeze(1)
+    rows = indices(walk.loss > memory["best_loss"])
     for name, value in (("best_point", walk.point), ("best_gradient", walk.gradient), ("best_loss", walk.loss)):
         memory[name].index_copy_(0, rows, value.index_select(0, rows))
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from stockade.attacks.losses import Loss
 from stockade.core.classifier import Classifier
-from stockade.core.problem import Problem
+from stockade.core.problem import Problem, indices
 from stockade.core.threats import per_image
 
 # A random model must be fooled on this many fresh draws in a row before a search leaves the image.
@@ -37,7 +37,7 @@ class Found:
         """Take from `other`, which stands for the distinct `rows` of this one, whatever is better."""
         rows = torch.arange(len(self.loss), device=self.loss.device) if rows is None else rows
         better = torch.where(other.solved == self.solved[rows], other.loss > self.loss[rows], other.solved)
-        chosen = better.nonzero().squeeze(1)
+        chosen = indices(better)
         rows = rows[chosen]
         self.point.index_copy_(0, rows, other.point.index_select(0, chosen))
         self.loss[rows], self.solved[rows] = other.loss[chosen], other.solved[chosen]
@@ -100,7 +100,7 @@ def ascend(
             if walk.step == steps or (keep == "first-success" and solved.all()):
                 break
             if keep == "first-success" and solved.any():
-                going = (~solved).nonzero().squeeze(1)
+                going = indices(~solved)
                 rows, loss = rows[going], loss[going]
                 walk.keep(going)
         walk.point = rule(walk)
@@ -111,7 +111,7 @@ def confirm(model: Classifier, problem: Problem, points: Tensor, claimed: Tensor
     """Which claimed successes hold in full precision and, on a random model, are not luck."""
     holds, single = claimed.clone(), replace(model, draws=1)
     for _ in range(_CONVINCING_DRAWS if model.random else 1):
-        rows = holds.nonzero().squeeze(1)
+        rows = indices(holds)
         if len(rows):
             holds[rows] = problem[rows].solved(single(points[rows]))
     return holds
@@ -121,7 +121,7 @@ def best_of(problem: Problem, runs: int, run: Callable[[int, Tensor], Found], st
     """The best over restarts or target classes. `run(number, rows)` attacks the rows that are still unsolved."""
     found = Found.nothing(problem.clean)
     for number in range(runs):
-        rows = (~(found.solved & stop_early)).nonzero().squeeze(1)
+        rows = indices(~(found.solved & stop_early))
         if len(rows):
             found.offer(run(number, rows), rows)
     return found

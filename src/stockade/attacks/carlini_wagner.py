@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from stockade.attacks import losses
-from stockade.attacks.minimum_norm import Search, indices, require_norm
+from stockade.attacks.minimum_norm import Search, require_norm
 from stockade.core.classifier import Classifier
 from stockade.core.errors import require_positive
-from stockade.core.problem import Problem
+from stockade.core.problem import Problem, indices
 from stockade.core.threats import per_image
 
 

@@ -6,11 +6,11 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from stockade.attacks.minimum_norm import Search, indices, require_norm
+from stockade.attacks.minimum_norm import Search, require_norm
 from stockade.attacks.planes import nearest_plane
 from stockade.core.classifier import Classifier
 from stockade.core.errors import require, require_positive
-from stockade.core.problem import Problem
+from stockade.core.problem import Problem, indices
 from stockade.core.threats import per_image
 
 

@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.linalg import vecdot
 
 from stockade.attacks import losses
-from stockade.attacks.minimum_norm import Search, indices, require_norm
+from stockade.attacks.minimum_norm import Search, require_norm
 from stockade.attacks.planes import nearest_plane, rescaled, smallest_move
 from stockade.core.classifier import Classifier
 from stockade.core.errors import require, require_positive
-from stockade.core.problem import Problem
+from stockade.core.problem import Problem, indices
 from stockade.core.threats import TINY, per_image, unit
 
 

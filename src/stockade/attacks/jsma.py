@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stockade.attacks.minimum_norm import Search, indices, log_odds, require_norm
+from stockade.attacks.minimum_norm import Search, log_odds, require_norm
 from stockade.core.classifier import Classifier
 from stockade.core.errors import require, require_positive
-from stockade.core.problem import Problem
+from stockade.core.problem import Problem, indices
 
 _MOST_CANDIDATES = 128
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.linalg import vecdot
 
-from stockade.attacks.minimum_norm import Search, indices, require_norm
+from stockade.attacks.minimum_norm import Search, require_norm
 from stockade.core.classifier import Classifier
 from stockade.core.errors import require_positive
-from stockade.core.problem import Problem, pick
+from stockade.core.problem import Problem, indices, pick
 from stockade.core.threats import TINY
 
 # Takes flat points and the rows they belong to. Gives the value and the gradient at each.

@@ -8,12 +8,7 @@ from torch import Tensor
 
 from stockade.core.classifier import Classifier
 from stockade.core.errors import require
-from stockade.core.problem import Problem, pick, without
-
-
-def indices(mask: Tensor) -> Tensor:
-    """The rows where `mask` holds. Selecting by index is several times faster than by mask."""
-    return mask.nonzero().squeeze(1)
+from stockade.core.problem import Problem, indices, pick, without
 
 
 def log_odds(logits: Tensor, classes: Tensor) -> Tensor:

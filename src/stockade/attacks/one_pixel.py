@@ -7,11 +7,11 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from stockade.attacks.minimum_norm import indices, log_odds, require_norm
+from stockade.attacks.minimum_norm import log_odds, require_norm
 from stockade.core.classifier import Classifier
 from stockade.core.errors import require, require_positive
 from stockade.core.noise import Noise
-from stockade.core.problem import Problem
+from stockade.core.problem import Problem, indices
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.linalg import vecdot
 
-from stockade.attacks.minimum_norm import Search, indices
+from stockade.attacks.minimum_norm import Search
 from stockade.core.classifier import Classifier
-from stockade.core.problem import pick
+from stockade.core.problem import indices, pick
 from stockade.core.threats import TINY, per_image
 
 

@@ -9,10 +9,10 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from stockade.attacks.minimum_norm import indices, require_norm
+from stockade.attacks.minimum_norm import require_norm
 from stockade.core.classifier import Classifier
 from stockade.core.errors import require, require_positive
-from stockade.core.problem import Problem, pick
+from stockade.core.problem import Problem, indices, pick
 from stockade.core.threats import TINY, per_image
 
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)

@@ -50,8 +50,10 @@ class _Bridge(_StraightThrough):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self.pixels is not None and func in (F.conv2d, F.linear) and args:
-            stand_in = _resembling(self.pixels, args[0], args[1])
+            with torch.enable_grad():
+                stand_in = _resembling(self.pixels, args[0], args[1])
             if stand_in is not None:
+                torch.set_grad_enabled(stand_in.requires_grad)  # until the end of any no_grad block of the model's
                 args, self.pixels = (with_gradient_of(args[0], stand_in.to(args[0].dtype)), *args[1:]), None
         return super().__torch_function__(func, types, args, kwargs)
 
@@ -115,7 +117,9 @@ def _rewrap(model: Classifier, wrap: Callable[[Forward, Tensor], Tensor]) -> Cla
 
 
 def _under(mode: TorchFunctionMode, forward: Forward, pixels: Tensor) -> Tensor:
-    with mode:
+    if not torch.is_grad_enabled():
+        return forward(pixels)
+    with torch.enable_grad(), mode:  # the first restores the grad mode, should the second change it
         return forward(pixels)
 
 

@@ -7,14 +7,16 @@ import torch
 from torch import Tensor
 
 from stockade.attacks import losses, unmasking
+from stockade.attacks.addons import averaged
 from stockade.attacks.ascent import Found
 from stockade.attacks.square import Square
 from stockade.auditing.climbs import Climb
 from stockade.auditing.race import SAFETY, Race
-from stockade.auditing.search import Case, averaged, score
+from stockade.auditing.search import Case, score
 from stockade.core.classifier import Classifier
 from stockade.core.errors import require_positive
 from stockade.core.outputs import Forward
+from stockade.core.problem import indices
 from stockade.core.progress import OutOfTime
 
 _OPENING = Climb(name="Gradient steps towards the nearest wrong class", steps=3, start="clean", size=1.5)
@@ -22,7 +24,9 @@ _LADDER = (
     Climb(name="Gradient steps towards each wrong class", steps=2, start="clean", size=1.5),
     Climb(name="Steps along smoothed gradients", steps=6, start="best", softness=0.2),
     Climb(name="Steps along heavily smoothed gradients", steps=10, start="random", softness=1),
-    Climb(name="Fine steps in full precision", steps=20, start="best", size=0.7, momentum=0.3, softness=0.05, exact=True),
+    Climb(
+        name="Fine steps in full precision", steps=20, start="best", size=0.7, momentum=0.3, softness=0.05, exact=True
+    ),
 )
 # On a nearly linear model the best L1 point is a corner of the ball, which small steps only creep towards.
 _LEAP = Climb(name="Leaps to a corner of the budget", steps=3, start="best", size=1000, exact=True)
@@ -31,7 +35,7 @@ _RESTARTS = (
     replace(_RESTART, size=0.7, softness=0.3),
     replace(_RESTART, size=1.5, momentum=0.5),
     replace(_RESTART, size=1, softness=1),
-    replace(_RESTART, size=2, softness=0.15, momentum=0.5),
+    replace(_RESTART, size=0.5, softness=0.15, start="best"),
 )
 _TRANSFER = Climb(name="Transfer from another model", steps=20, start="clean", momentum=0.8)
 _SQUARE = "Gradient-free search (Square)"
@@ -81,6 +85,7 @@ class Adaptive:
         if masked and not sources and case.imitate is not None and len(case.standing):
             sources = [case.imitate(case.problem.clean, case.problem.labels)]
         for source in sources:
+            case.log.signs["transfer"] += len(case.standing)
             _untargeted(case, _TRANSFER, truth, _guided_by(tuned, source))
         if rugged or unmasked or masked:
             self._polish_without_gradients(case, tuned, race.scale)
@@ -92,38 +97,48 @@ class Adaptive:
         top, patience = len(race.ladder), self.patience * (8 if thorough else 2)
         dry = 0
         for number in itertools.count():
+            if thorough:
+                race.finish(race.gap.argsort(stable=True)[:32])
             gap, finished = race.gap, race.level == top
             gained = (race.best.loss - race.history[top])[finished].nan_to_num(0.0, 0.0, 0.0)
             wanted = gap <= max(SAFETY * max(gained.tolist(), default=0), 0.02 * race.scale)
             if thorough:
                 wanted[gap.argsort(stable=True)[:32]] = True
-            pairs = (wanted & finished & gap.isfinite()).nonzero().squeeze(1)
+            pairs = indices(wanted & finished & gap.isfinite())
             if dry == patience or not len(pairs):
                 return
             standing = len(race.case.standing)
             climb = _RESTARTS[number % len(_RESTARTS)]
-            race.climb(replace(climb, steps=climb.steps * min(1 + number // len(_RESTARTS), 3)), pairs)
+            race.climb(replace(climb, steps=climb.steps * min(_pace(race.case) + number // len(_RESTARTS), 3)), pairs)
             race.settle()
             dry = dry + 1 if len(race.case.standing) == standing else 0
 
     def _polish_without_gradients(self, case: Case, model: Classifier, scale: float) -> None:
         """Square from the best points so far, with four times the queries for as long as it gains."""
-        queries, reach = 250, 0.0
-        while len(standing := case.standing):
-            gap = -case.found.loss[standing]
-            wanted = gap <= reach
-            wanted[gap.argsort(stable=True)[:32]] = True
-            square = Square(queries=min(queries, self.queries), p_init=0.1)
-            gain = float((_square(case, model, standing[wanted], square, warm=True) + gap[wanted]).max())
-            if queries >= self.queries or not (gain > 0.02 * scale or len(case.standing) < len(standing)):
+        for queries in (self.queries // 20, self.queries // 5, self.queries * 3 // 4):
+            square, before = Square(queries=max(queries, 1), p_init=0.3), len(case.standing)
+            waiting, gain = case.standing, 0.0
+            # Outwards from the boundary, for as long as some image has gained what the next one needs.
+            while len(waiting):
+                gap = -case.found.loss[waiting]
+                wanted = gap <= gain
+                if len(waiting) == before:
+                    wanted[gap.argsort(stable=True)[:24]] = True
+                if not wanted.any():
+                    break
+                reached = _square(case, model, waiting[wanted], square, warm=True)
+                waiting, gain = waiting[~wanted], max(gain, float((reached + gap[wanted]).max()))
+            if gain <= 0.02 * scale and len(case.standing) == before:
                 return
-            queries, reach = 4 * queries, max(reach, 2 * SAFETY * gain)
+
+
+def _pace(case: Case) -> int:
+    return 2 if case.problem.threat.norm == "l1" else 1  # sparse solutions settle slowly
 
 
 def _ladder(case: Case) -> tuple[Climb, ...]:
-    if case.problem.threat.norm != "l1":
-        return _LADDER
-    return *(replace(climb, steps=2 * climb.steps) for climb in _LADDER), _LEAP  # sparse solutions settle slowly
+    ladder = tuple(replace(climb, steps=_pace(case) * climb.steps) for climb in _LADDER)
+    return (*ladder, _LEAP) if case.problem.threat.norm == "l1" else ladder
 
 
 def _untargeted(case: Case, climb: Climb, truth: Classifier, guide: Classifier) -> None:
@@ -163,19 +178,19 @@ def _best_guide(case: Case, truth: Classifier, tuned: Classifier) -> tuple[Class
     for name, gain in gains.items():
         if gain > 1.1 * gains[chosen]:
             chosen = name
-    case.log.signs[chosen] += len(case.standing)
+    case.log.signs.update({"checked": len(problem), chosen: len(case.standing)})
     return views[chosen], chosen in ("rounding", "preprocessing")
 
 
 def _square_rivals_gradients(case: Case, model: Classifier) -> bool:
-    """Whether a few dozen blind queries gain half of what all the gradients did, on a quarter of a sample."""
+    """Whether a few dozen blind queries gain about as much as all the gradients did, on a quarter of a sample."""
     if not len(case.standing):
         return False
     rows = _sample(case)
     problem, reached = case.problem[rows], case.found.loss[rows]
     start = problem.margin(model(problem.clean))
     blind = _square(case, model, rows, Square(queries=24, rescale=False), stage="Self-check: gradient-free search")
-    return bool((blind - start >= 0.5 * (reached - start)).float().mean() >= 0.25)
+    return bool((blind - start >= 0.9 * (reached - start)).float().mean() >= 0.25)
 
 
 def _square(

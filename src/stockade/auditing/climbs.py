@@ -14,7 +14,7 @@ from stockade.core.classifier import Classifier
 from stockade.core.problem import Problem
 from stockade.core.threats import TINY, per_image, unit
 
-_FINAL_SOFTNESS = 0.008
+_FINAL_SOFTNESS = 0.004
 
 
 @dataclass(frozen=True, kw_only=True)

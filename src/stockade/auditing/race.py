@@ -12,7 +12,7 @@ from stockade.attacks.losses import rival_margin
 from stockade.auditing.climbs import Climb
 from stockade.auditing.search import Case
 from stockade.core.classifier import Classifier
-from stockade.core.problem import pick, without
+from stockade.core.problem import indices, pick, without
 
 RIVALS = 9  # wrong classes for each image, so that the cost does not grow with the class count
 SAFETY = 1.6  # a pair is dropped only if it needs this many times the largest gain that any other has made
@@ -67,10 +67,14 @@ class Race:
         """Send pairs up the whole ladder: from near the boundary to far from it, at several ranks of rival."""
         by_gap = self.gap.view(-1, self.width)[:, 0].argsort(stable=True)
         turns = torch.arange(count, device=by_gap.device)
-        scouts = torch.isin(self.images, self.stuck)
-        scouts[by_gap[turns * len(by_gap) // count] * self.width + turns % min(3, self.width)] = True
+        scouts = by_gap[turns * len(by_gap) // count] * self.width + turns % min(3, self.width)
+        self.finish(torch.cat([scouts, indices(torch.isin(self.images, self.stuck))]))
+
+    def finish(self, pairs: Tensor) -> None:
+        """Take these pairs to the top of the ladder, whatever their margins."""
+        wanted = torch.zeros_like(self.best.solved).index_fill_(0, pairs, True)
         for level in range(len(self.ladder)):
-            self._promote(level, scouts)
+            self._promote(level, wanted)
 
     def settle(self) -> None:
         """Promote pairs until none is within reach of its level."""
@@ -78,7 +82,7 @@ class Race:
             pass
 
     def _promote(self, level: int, wanted: Tensor) -> int:
-        pairs = (wanted & (self.level == level) & self.gap.isfinite()).nonzero().squeeze(1)
+        pairs = indices(wanted & (self.level == level) & self.gap.isfinite())
         self.climb(self.ladder[level], pairs)
         self.level[pairs] += 1
         self.history[level + 1, pairs] = self.best.loss[pairs]

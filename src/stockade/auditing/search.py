@@ -1,17 +1,17 @@
 """The role of an audit method, and the state that every one of them works on."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
-from stockade.attacks.ascent import Found, confirm
+from stockade.attacks.ascent import Found, confirm, where_rows
 from stockade.auditing.logbook import Logbook
 from stockade.core.classifier import Classifier
 from stockade.core.outputs import Forward
-from stockade.core.problem import Problem
+from stockade.core.problem import Problem, indices
 from stockade.core.subject import Subject
 
 
@@ -32,7 +32,7 @@ class Case:
     @property
     def standing(self) -> Tensor:
         """The rows not yet broken."""
-        return (~self.found.solved).nonzero().squeeze(1)
+        return indices(~self.found.solved)
 
     def attempt(self, stage: str, rows: Tensor, search: Callable[[Tensor], Found]) -> Tensor:
         """Run `search` on these distinct rows, keep what it improves, and return the margins that it reached."""
@@ -53,17 +53,13 @@ class Case:
 
 
 def score(model: Classifier, problem: Problem, points: Tensor) -> Found:
-    """Points from anywhere, with their margins on `model`."""
+    """Points from anywhere, with their margins on `model`. One that is beyond the budget counts as the clean image."""
+    points = where_rows(problem.threat.contains(problem.clean, points), points, problem.clean)
     logits = model(points)
     solved = problem.solved(logits)
     if model.random:
         solved = confirm(model, problem, points, solved)
     return Found(points, problem.margin(logits), solved)
-
-
-def averaged(model: Classifier, draws: int) -> Classifier:
-    """A random model as the mean of several draws (expectation over transformation); any other as it is."""
-    return replace(model, draws=draws) if model.random else model
 
 
 @runtime_checkable

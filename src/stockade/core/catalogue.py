@@ -80,7 +80,7 @@ def _from_text(text: str, role: str) -> object:
     require(isinstance(kind, type), f"{name} in {file}.py must be a class.")
 
     parameters = inspect.signature(kind).parameters
-    hints = typing.get_type_hints(kind if dataclasses.is_dataclass(kind) else kind.__init__)
+    hints = typing.get_type_hints(kind if dataclasses.is_dataclass(kind) else kind.__init__)  # type: ignore[misc]
     options: dict[str, object] = {}
     for pair in filter(None, written.split(",")):
         key, equals, value = (part.strip() for part in pair.partition("="))

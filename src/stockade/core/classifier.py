@@ -19,6 +19,7 @@ class Passes:
 
     forward: int = 0
     backward: int = 0
+    flat: Tensor | int = 0  # gradients that came back all zero; a tensor, so that counting never waits for a GPU
 
 
 class Slope(NamedTuple):
@@ -94,11 +95,14 @@ class Classifier:
         return self.forward(points.clone())  # some models normalise their input in place
 
     def _pull_back(self, outputs: Tensor, weights: Tensor, inputs: Tensor, again: bool = False) -> Tensor:
-        if not outputs.requires_grad:
-            return torch.zeros_like(inputs)
         self.passes.backward += len(inputs)
-        (gradient,) = torch.autograd.grad(outputs, inputs, weights, retain_graph=again, materialize_grads=True)
-        return gradient.detach().contiguous().nan_to_num(0.0, 0.0, 0.0)
+        if outputs.requires_grad:
+            (gradient,) = torch.autograd.grad(outputs, inputs, weights, retain_graph=again, materialize_grads=True)
+            gradient = gradient.detach().contiguous().nan_to_num(0.0, 0.0, 0.0)
+        else:
+            gradient = torch.zeros_like(inputs)
+        self.passes.flat = self.passes.flat + (torch.linalg.vector_norm(gradient.flatten(1), dim=1) == 0).sum()
+        return gradient
 
 
 def _join(parts: "list[Tensor] | tuple[Tensor, ...]") -> Tensor:

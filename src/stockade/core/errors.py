@@ -9,6 +9,10 @@ class InputError(ValueError):
     """Bad input. The message names the cause and the fix, in a line or two."""
 
 
+class StockadeWarning(UserWarning):
+    """A reason to doubt a result. The report lists it too."""
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise InputError(message)

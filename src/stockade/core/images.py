@@ -46,6 +46,11 @@ class Images:
             files=None if self.files is None else tuple(self.files[at] for at in positions.tolist()),
         )
 
+    def class_name(self, label: int) -> str:
+        if label < 0:
+            return "no answer (NaN)"
+        return f"class {label}" if self.class_names is None else self.class_names[label]
+
     def pixels(self, device: torch.device | str = "cpu") -> Tensor:
         """A new float32 NCHW tensor in [0, 1]. Take a subset first where the set may be large."""
         stored = self.store[self.rows]

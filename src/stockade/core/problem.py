@@ -17,6 +17,11 @@ def pick(logits: Tensor, classes: Tensor) -> Tensor:
     return logits.gather(1, classes[:, None]).squeeze(1)
 
 
+def indices(mask: Tensor) -> Tensor:
+    """The rows where `mask` holds. Selecting by index is several times faster than by mask."""
+    return mask.nonzero().squeeze(1)
+
+
 def without(logits: Tensor, classes: Tensor) -> Tensor:
     """The logits, with each row's own class out of the running."""
     return logits.scatter(1, classes[:, None], -math.inf)

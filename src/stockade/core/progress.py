@@ -11,19 +11,20 @@ from stockade.core.errors import require
 
 
 @contextmanager
-def progress(description: str, total: float) -> Iterator[Callable[[float], None]]:
-    """Yield a function that takes the amount done so far. Silent unless standard error is a terminal."""
+def progress(description: str, total: float) -> Iterator[Callable[..., None]]:
+    """Yield a function that takes the amount done, and any detail. Silent unless standard error is a terminal."""
     if not sys.stderr.isatty():
-        yield lambda done: None
+        yield lambda done, detail="": None
         return
 
     from rich.console import Console
-    from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
+    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
     columns = SpinnerColumn(), *Progress.get_default_columns()[:3], TimeElapsedColumn()
-    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task(description, total=total)
-        yield lambda done: bar.update(task, completed=done)
+    details = TextColumn("{task.fields[detail]}", markup=False)
+    with Progress(*columns, details, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(description, total=total, detail="")
+        yield lambda done, detail="": bar.update(task, completed=done, detail=detail)
 
 
 class OutOfTime(Exception):

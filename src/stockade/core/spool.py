@@ -29,7 +29,7 @@ class Spool:
         assert items.shape[1:] == self.item_shape
         assert items.dtype == self.dtype
         self._file.seek(self._count * self._item_bytes)
-        self._file.write(items.cpu().contiguous().numpy().data)
+        self._file.write(items.cpu().contiguous().view(-1).numpy().data)
         self._count += len(items)
 
     def __getitem__(self, rows: Tensor) -> Tensor:

@@ -54,9 +54,8 @@ class Subject:
         passes.forward += len(probe)
 
         def read(forward: Forward) -> Forward:
-            if gradient_error is None:
-                return partial(readout.logits, forward)
-            return lambda pixels: readout.logits(forward, pixels.detach()).detach()
+            logits = partial(readout.logits, forward)
+            return logits if gradient_error is None else torch.no_grad()(lambda pixels: logits(pixels.detach()))
 
         original = Classifier(read(module), batch_size, passes)
         original = replace(original, random=_is_random(replace(original, batch_size=len(probe)), probe))

@@ -1,0 +1,174 @@
+"""The commands."""
+
+import json as json_module
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import App, Parameter
+
+import stockade
+from stockade.cli.options import DataOptions, ModelOptions, RunOptions, SearchOptions, keywords, one_threat, threats
+from stockade.core.errors import require
+from stockade.core.numbers import format_eps
+
+if TYPE_CHECKING:
+    from stockade.reports.report import Report
+
+app = App(
+    name="stockade",
+    help=stockade.__doc__,
+    version=stockade.__version__,
+    help_format="plaintext",
+    default_parameter=Parameter(negative=()),
+    suppress_keyboard_interrupt=False,
+)
+
+
+def _conclude(report: "Report", run: RunOptions | None) -> int:
+    print(report.finding)
+    curve = getattr(report, "curve", [])
+    for point in curve if len(curve) > 1 else []:
+        print(f"  eps {format_eps(point['eps']):>8}: {point['robust_accuracy']:6.1%} ({point['robust_correct']:,})")
+    found = [check["detail"] for check in getattr(report, "checks", []) if check["found"]]
+    for note in report.notes + [detail for detail in found if detail not in report.warnings]:
+        print(f"Note: {note}")
+    for warning in report.warnings:
+        print(f"Warning: {warning}", file=sys.stderr)
+    if report.passed is not None:
+        print(f"The gate {'passed' if report.passed else 'failed'}.")
+    if run is not None and run.out is not None:
+        print(f"Report: {run.out / 'report.html'}")
+    return int(report.passed is False)
+
+
+@app.command(sort_key=1)
+def audit(
+    *,
+    model: str,
+    data: Path,
+    eps: str,
+    norm: str = "linf",
+    method: str | None = None,
+    min_robust: float | None = None,
+    transfer_from: tuple[str, ...] = (),
+    naming: ModelOptions | None = None,
+    reading: DataOptions | None = None,
+    search: SearchOptions | None = None,
+    run: RunOptions | None = None,
+) -> int:
+    """How many images survive the strongest attack within this budget?
+
+    Args:
+        model: A model folder, file.py:factory, torchvision/NAME, timm/NAME, or a Hugging Face name or folder.
+        data: A folder of class folders, a CSV of paths and labels, Parquet or .npz.
+        eps: The budget, for pixels in [0, 1], as in 8/255. Several, with commas, give a curve.
+        norm: linf, l2 or l1.
+        method: adaptive (the default), or autoattack for a figure comparable with RobustBench.
+        min_robust: Exit with status 1 unless at least this share of the images survives.
+        transfer_from: Another model for the same classes, whose gradients are tried too. Repeatable.
+    """
+    options = keywords(naming, reading, search, run)
+    report = stockade.audit(
+        model, data, threats(norm, eps), method=method, min_robust=min_robust, transfer_from=transfer_from, **options
+    )
+    return _conclude(report, run)
+
+
+@app.command(sort_key=2)
+def attack(
+    *,
+    model: str,
+    data: Path,
+    method: str = "apgd",
+    eps: str | None = None,
+    norm: str | None = None,
+    target: str | None = None,
+    addons: Annotated[tuple[str, ...], Parameter(name="--with")] = (),
+    naming: ModelOptions | None = None,
+    reading: DataOptions | None = None,
+    search: SearchOptions | None = None,
+    run: RunOptions | None = None,
+) -> int:
+    """What does this one named attack do?
+
+    Args:
+        model: As for audit.
+        data: As for audit.
+        method: An id from `stockade methods`, with any options: pgd:steps=40,loss=margin. Or file.py:Class.
+        eps: The budget, as in 8/255. Minimum-norm attacks need none.
+        norm: linf, l2, l1 or l0. By default linf, or the attack's own.
+        target: The class to aim for, by name or index.
+        addons: bpda or eot. Repeatable.
+    """
+    from stockade.commands.auditing import default_norm
+
+    threat = one_threat(norm or default_norm(method), eps)
+    options = keywords(naming, reading, search, run)
+    return _conclude(stockade.attack(model, data, threat, method=method, addons=addons, target=target, **options), run)
+
+
+@app.command(sort_key=3)
+def train(
+    *,
+    data: Path,
+    model: str = "small-cnn",
+    method: str | None = None,
+    eps: str | None = None,
+    norm: str = "linf",
+    test_data: Path | None = None,
+    epochs: int | None = None,
+    batch_size: int | None = None,
+    rate: float | None = None,
+    augment: Annotated[bool | None, Parameter(negative="--no-augment")] = None,
+    naming: ModelOptions | None = None,
+    reading: DataOptions | None = None,
+    run: RunOptions | None = None,
+) -> int:
+    """Train a model, robustly if there is a budget, and audit it on held-out images.
+
+    Args:
+        data: As for audit.
+        model: A built-in architecture, or any model with the data's classes, to train on.
+        method: standard, or fast-at (the default with --eps).
+        eps: The budget to harden against, as in 8/255.
+        norm: linf or l2.
+        test_data: Held-out images. By default a tenth of the data, up to 1,000 images.
+        epochs: By default the method's own.
+        batch_size: By default 128.
+        rate: The peak learning rate.
+        augment: Random shifts and mirroring. By default on for colour images.
+    """
+    require(run is not None and run.out is not None, "Give --out, the folder to save the model in.")
+    threat = None if eps is None else one_threat(norm, eps)
+    options = keywords(naming, reading, run)
+    options.update(epochs=epochs, batch_size=batch_size, rate=rate)
+    report = stockade.train(model, data, threat, method=method, test_data=test_data, augment=augment, **options)
+    return _conclude(report, run)
+
+
+@app.command(sort_key=4)
+def demo(*, run: RunOptions | None = None) -> int:
+    """Train, audit, harden and audit again, on a small built-in sample."""
+    run = run or RunOptions()
+    run = replace(run, out=run.out or Path("runs/demo"))
+    return _conclude(stockade.demo(**keywords(run)), run)
+
+
+@app.command(sort_key=5)
+def methods(*, role: str | None = None, json: bool = False) -> None:
+    """What methods are there?
+
+    Args:
+        role: List only this role.
+        json: Print JSON, with each method's whole description.
+    """
+    entries = stockade.methods(role)
+    if json:
+        print(json_module.dumps(entries, indent=2))
+        return
+    for entry in entries:
+        print(f"{entry['id']:<16}{entry['role']:<14}{entry['summary']}")
+        if entry["options"]:
+            print(f"{'':<30}{', '.join(f'{name}={value}' for name, value in entry['options'].items())}")

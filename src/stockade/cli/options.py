@@ -1,0 +1,95 @@
+"""Groups of options that several commands share, and the reading of typed values."""
+
+import re
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from cyclopts import Group, Parameter
+
+from stockade.core.errors import require
+
+if TYPE_CHECKING:
+    from stockade.core.threats import Threat
+
+
+@Parameter(name="*", group=Group("Model", sort_key=1))
+@dataclass(kw_only=True)
+class ModelOptions:
+    weights: str | None = None
+    "Safetensors, a PyTorch checkpoint or a model folder."
+    mean: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None
+    "Subtracted from pixels in [0, 1], as in 0.49,0.48,0.45."
+    std: str | None = None
+    "Divides them afterwards."
+    logits: str | None = None
+    "The key or position of the logits, where the model returns several tensors."
+
+
+@Parameter(name="*", group=Group("Data", sort_key=2))
+@dataclass(kw_only=True)
+class DataOptions:
+    classes: Path | None = None
+    "A file of class names, one a line, in the model's order."
+    size: str | None = None
+    "Resize on reading: 224, or HEIGHTxWIDTH."
+    limit: int | None = None
+    "Take a seeded sample of this many images."
+    first: int | None = None
+    "Take the first so many images."
+
+
+@Parameter(name="*", group=Group("Search", sort_key=3))
+@dataclass(kw_only=True)
+class SearchOptions:
+    outputs: Literal["logits", "softmax", "log-softmax", "sigmoid"] | None = None
+    "What the model returns, in place of the guess."
+    minutes: float | None = None
+    "Stop after this long, and report the search as unfinished."
+    batch_size: int | None = None
+    "Images in one pass. It changes speed and memory only."
+    tune: Annotated[bool, Parameter(negative="--no-tune")] = True
+    "Search on a faster copy of the model."
+    png: bool = False
+    "Also save the adversarial examples that survive 8-bit rounding as PNG files."
+
+
+@Parameter(name="*", group=Group("Run", sort_key=4))
+@dataclass(kw_only=True)
+class RunOptions:
+    out: Path | None = None
+    "The folder for report.json, report.html and other results."
+    force: bool = False
+    "Replace an earlier result there."
+    seed: int = 0
+    "Drives sampling, random starts and training."
+    device: str | None = None
+    "cpu, cuda or cuda:N. By default a GPU, if there is one."
+
+
+def keywords(*groups: Any) -> dict[str, Any]:
+    """The options that were given, as the public functions take them."""
+    options = {name: value for group in groups if group is not None for name, value in asdict(group).items()}
+    if (size := options.get("size")) is not None:
+        require(re.fullmatch(r"[0-9]+([x,][0-9]+)?", size.lower()), f"Write --size as 224 or 120x160, not {size!r}.")
+        sides = [int(side) for side in re.split("[x,]", size.lower())]
+        options["size"] = sides[0], sides[-1]
+    return options
+
+
+def threats(norm: str, eps: str | None) -> "list[Threat]":
+    from stockade.core.threats import threat_named
+
+    if eps is None:
+        return [threat_named(norm)]
+    require(
+        not re.fullmatch(r"\s*0,[0-9]+\s*|.*,0[0-9]+\s*", eps),
+        f"--eps {eps} looks like a decimal comma. Write a point, as in 0.5; commas separate several budgets.",
+    )
+    return [threat_named(norm, part) for part in eps.split(",")]
+
+
+def one_threat(norm: str, eps: str | None) -> "Threat":
+    given = threats(norm, eps)
+    require(len(given) == 1, "Only audit takes several values of --eps. Give one.")
+    return given[0]

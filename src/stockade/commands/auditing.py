@@ -1,0 +1,180 @@
+"""`audit` and `attack`."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any, Unpack
+
+import torch
+from torch import Tensor
+
+from stockade import zoo
+from stockade.attacks.addons import AttackAddon
+from stockade.auditing import findings
+from stockade.auditing.adaptive import Adaptive
+from stockade.auditing.autoattack import AutoAttack, run_attack
+from stockade.auditing.search import Case, Search
+from stockade.commands.examination import Examination, Options, examine
+from stockade.commands.inputs import ModelName, check_threat, describe
+from stockade.core import catalogue
+from stockade.core.borrowing import borrowed
+from stockade.core.errors import require
+from stockade.core.images import Images
+from stockade.core.outputs import Forward
+from stockade.core.problem import Attack
+from stockade.core.subject import Subject
+from stockade.core.threats import Threat, threat_named
+from stockade.files.models import load
+from stockade.reports.robustness import RobustnessReport
+from stockade.training.loop import fit
+from stockade.training.objectives import Standard
+from stockade.training.recipe import Recipe
+
+_NORMS = ("linf", "l2", "l1")
+
+
+def audit(
+    model: ModelName,
+    data: object,
+    threat: Threat | Sequence[Threat],
+    *,
+    method: str | Search | None = None,
+    min_robust: float | None = None,
+    transfer_from: Sequence[ModelName] = (),
+    seed: int = 0,
+    device: str | torch.device | None = None,
+    **options: Unpack[Options],
+) -> RobustnessReport:
+    """How many images survive the strongest attack within this budget?
+
+    Args:
+        model: A module that takes NCHW pixels in [0, 1], or any name that `stockade.load` takes.
+        data: `(images, labels)`, a Dataset, a DataLoader or a path.
+        threat: Such as `Linf(8 / 255)`. Several of one norm give the accuracy curve.
+        method: "adaptive" (the default) or "autoattack".
+        min_robust: Sets `report.passed`: whether the search finished and left at least this share right.
+        transfer_from: Other models for the same classes, whose gradients are tried too.
+        **options: weights, mean, std, logits, outputs, classes, size, limit, first, batch_size, tune, minutes,
+            png, out and force, as on the command line.
+    """
+    searcher = catalogue.resolve(method or "adaptive", "audit", Search)
+    given = threat if isinstance(threat, list | tuple) and threat else [threat]
+    threats = sorted({check_threat(one, _NORMS, "audit") for one in given}, key=lambda one: -one.eps)
+    require(len({one.norm for one in threats}) == 1, "A curve needs one norm. Audit each norm on its own.")
+    require(
+        min_robust is None or 0 <= min_robust <= 1,
+        f"min-robust is a share between 0 and 1, not {min_robust}. For 40%, write 0.4.",
+    )
+    adaptive, standard = isinstance(searcher, Adaptive), isinstance(searcher, AutoAttack)
+    transfer_from = _listed(transfer_from)
+    require(not (standard and transfer_from), "autoattack is a fixed ensemble. Leave out --transfer-from.")
+
+    with examine(model, data, seed, device, options) as examination, ExitStack() as stack:
+        sources = [_transfer_source(name, examination, stack) for name in transfer_from]
+        imitate = partial(_imitate, classes=examination.subject.judge.readout.classes, seed=seed)
+
+        def search(case: Case) -> None:
+            case.transfer_sources, case.imitate = sources, imitate
+            searcher.search(case)
+
+        report, log = examination.run(threats, search, None)
+
+    subject = examination.subject
+    report.settings |= {"method": catalogue.spell(searcher), "transfer_from": list(map(describe, transfer_from))}
+    report.not_tried = findings.not_tried(subject, threats[0], log if adaptive else None)
+    if adaptive and report.finished:
+        report.checks += findings.adaptive_checks(log)
+    if standard and report.finished and not subject.judge.random:
+        report.checks += (checks := findings.autoattack_checks(log, report.images))
+        report.warnings += [str(check["detail"]) for check in checks if check["found"]]
+        report.comparable_with_robustbench = subject.judge.readout.classes >= 4
+    if min_robust is not None:
+        report.min_robust, report.passed = float(min_robust), report.finished and report.robust_accuracy >= min_robust
+    return examination.conclude(report)
+
+
+def attack(
+    model: ModelName,
+    data: object,
+    threat: Threat | None = None,
+    *,
+    method: str | Attack | None = None,
+    addons: Sequence[str | AttackAddon] = (),
+    target: int | str | None = None,
+    seed: int = 0,
+    device: str | torch.device | None = None,
+    **options: Unpack[Options],
+) -> RobustnessReport:
+    """What does this one attack do? Unlike `audit`, it is no evidence of robustness.
+
+    Args:
+        threat: Minimum-norm attacks need none, or one without eps, such as `Linf()`, to choose the norm.
+        method: An id from `stockade.methods()` with any options, or an object. The default is "apgd".
+        addons: "bpda", "eot", or both.
+        target: The class to aim for, by index or name.
+        **options: As for `audit`.
+    """
+    attacker = catalogue.resolve(method or "apgd", "attack", Attack)
+    wrappers = [catalogue.resolve(addon, "attack-addon", AttackAddon) for addon in _listed(addons)]
+    name, norms = catalogue.id_of(attacker), getattr(attacker, "norms", _NORMS)
+    needs_eps = getattr(attacker, "needs_eps", True)
+    threat = check_threat(threat or threat_named(norms[0]), norms, name, needs_eps)
+
+    with examine(model, data, seed, device, options) as examination:
+        subject = examination.subject
+        aim = None if target is None else _class_index(target, examination)
+        search = partial(run_attack, stage=name, attack=attacker, addons=wrappers)
+        before = replace(subject.judge.passes)
+        report, _ = examination.run([threat], search, name, aim)
+
+    report.settings |= {"method": catalogue.spell(attacker), "addons": list(map(catalogue.spell, wrappers))}
+    report.not_tried = [f"Any attack but {name}. Only an audit is evidence of robustness."]
+    report.not_tried += findings.not_tried(subject, threat, None) if threat.bounded else []
+    if aim is not None:
+        report.target = report.settings["target"] = aim
+        report.target_hits = report.tally.count(report.tally.broken[0] & (report.tally.predictions == aim))
+    if needs_eps and report.backward_passes > before.backward:
+        report.checks += (checks := findings.attack_checks(before, subject.judge.passes))
+        report.warnings += [str(check["detail"]) for check in checks if check["found"] and report.robust_correct]
+    if subject.judge.random and "eot" not in map(catalogue.id_of, wrappers):
+        report.warnings.append("The model is random, which misleads a plain attack. Add --with eot, or run an audit.")
+    return examination.conclude(report)
+
+
+def default_norm(method: str) -> str:
+    """The norm that an attack works in unless it is told another."""
+    return getattr(catalogue.resolve(method, "attack", Attack), "norms", _NORMS)[0]
+
+
+def _listed(given: object) -> list[Any]:
+    return list(given) if isinstance(given, list | tuple) else [given]
+
+
+def _class_index(target: int | str, examination: Examination) -> int:
+    names, classes = examination.images.class_names or (), examination.subject.judge.readout.classes
+    if isinstance(target, str) and names.count(target) == 1:
+        return names.index(target)
+    require(
+        str(target).isdecimal() and int(target) < classes,
+        f"The target {target!r} is not one of the model's classes. Give a class name, or 0 to {classes - 1}.",
+    )
+    return int(target)
+
+
+def _transfer_source(name: ModelName, examination: Examination, stack: ExitStack) -> Forward:
+    module = stack.enter_context(borrowed(load(name), examination.device))
+    source = Subject.prepare(module, examination.images, examination.device, tuning=False)
+    classes = source.judge.readout.classes, examination.subject.judge.readout.classes
+    require(classes[0] == classes[1], "--transfer-from has {} classes, and the model {}.".format(*classes))
+    return source.original.forward
+
+
+def _imitate(pixels: Tensor, labels: Tensor, *, classes: int, seed: int) -> Forward:
+    """A small network trained on the model's own answers, as a source of gradients where the model has none."""
+    channels, height, width = pixels.shape[1:]
+    network = zoo.build("small-cnn", channels=channels, size=(height, width), classes=classes).to(pixels.device)
+    images = Images.of(pixels.cpu().repeat(2, 1, 1, 1), labels.cpu().repeat(2))  # twice, since there may be only one
+    recipe = Recipe(epochs=8, batch_size=32, rate=0.05, schedule="triangle")
+    fit(network, images, Standard(), None, recipe, seed=seed, device=pixels.device)
+    return network.requires_grad_(False)

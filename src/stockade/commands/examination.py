@@ -1,0 +1,133 @@
+"""What `audit` and `attack` share: getting model and data ready, and turning a search into a report."""
+
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from stockade.auditing.evaluation import evaluate
+from stockade.auditing.findings import model_checks
+from stockade.auditing.logbook import Logbook
+from stockade.auditing.search import Case
+from stockade.commands.inputs import ModelName, Naming, check_options, input_settings, open_labelled, open_model
+from stockade.core.borrowing import borrowed, choose_device, isolated
+from stockade.core.errors import StockadeWarning, require
+from stockade.core.images import Images
+from stockade.core.outputs import OutputKind
+from stockade.core.progress import Deadline
+from stockade.core.subject import Subject
+from stockade.core.threats import Threat
+from stockade.reports.examples import check_png
+from stockade.reports.robustness import RobustnessReport, figures, finding, percent
+
+
+class Options(Naming, total=False):
+    """Further options of `audit` and `attack`. See docs/audit.md."""
+
+    outputs: OutputKind | None
+    batch_size: int | None
+    tune: bool
+    minutes: float | None
+    png: bool
+    out: str | Path | None
+    force: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Examination:
+    subject: Subject
+    images: Images
+    seed: int
+    device: torch.device
+    options: Options
+    settings: dict[str, Any]
+    notes: list[str]
+    started: float
+
+    def run(
+        self, threats: Sequence[Threat], search: Callable[[Case], None], attack: str | None, target: int | None = None
+    ) -> tuple[RobustnessReport, Logbook]:
+        """The report, but for what only the command knows. `attack` is None for an audit."""
+        subject = self.subject
+        tally, log = evaluate(subject, self.images, threats, search, seed=self.seed, device=self.device, target=target)
+        budgets = {"norm": threats[0].norm, "eps": [threat.eps for threat in threats[::-1] if threat.bounded]}
+        report = RobustnessReport(
+            command="audit" if attack is None else "attack",
+            finding=finding(tally, attack),
+            notes=self.notes,
+            seconds=0.0,
+            settings=self.settings | budgets,
+            forward_passes=subject.judge.passes.forward,
+            backward_passes=subject.judge.passes.backward,
+            tried=[{"name": name, **asdict(effort)} for name, effort in log.stages.items()],
+            checks=model_checks(subject),
+            not_tried=[],
+            png=self.options.get("png", False),
+            **figures(tally, subject.judge.random),
+        )
+        chance = 1 / subject.judge.readout.classes
+        if report.clean_accuracy <= chance + 0.1 * (1 - chance):
+            report.warnings.append(
+                f"Clean accuracy is {percent(report.clean_accuracy)}, about what guessing gives. Check the weights, "
+                "the order of the classes, and that --mean and --std are applied exactly once."
+            )
+        if not report.finished:
+            report.warnings.append(
+                f"Time ran out with {report.images:,} of {len(self.images):,} images examined, perhaps not in full, "
+                "so the figure may be too high. Raise --minutes, or take fewer images with --limit."
+            )
+        return report, log
+
+    def conclude(self, report: RobustnessReport) -> RobustnessReport:
+        report.seconds = time.perf_counter() - self.started
+        if (out := self.options.get("out")) is not None:
+            report.save(out, force=self.options.get("force", False))
+        for warning in report.warnings:
+            warnings.warn(warning, StockadeWarning, stacklevel=3)
+        return report
+
+
+@contextmanager
+def examine(
+    model: ModelName, data: object, seed: int, device: str | torch.device | None, options: Options
+) -> Iterator[Examination]:
+    started, deadline = time.perf_counter(), Deadline.after(options.get("minutes"))
+    check_options(options, Options)
+    RobustnessReport.check_destination(options.get("out"), options.get("force", False))
+    device = choose_device(device)
+    with isolated(seed, device):
+        opened = open_model(model, options)
+        with borrowed(opened, device) as module:
+            images = open_labelled(data, options, seed, opened.card, module)
+            if options.get("png"):
+                check_png(images.shape[0])
+            settings = input_settings(model, opened, data, images, options)
+            subject = Subject.prepare(
+                module,
+                images,
+                device,
+                outputs=options.get("outputs"),
+                batch_size=options.get("batch_size"),
+                tuning=options.get("tune", True),
+            )
+            subject.judge.passes.forward += 2  # the pass that counted the classes
+            names, classes = images.class_names, subject.judge.readout.classes
+            require(
+                names is None or len(names) == classes,
+                f"There are {len(names or ())} class names for the model's {classes} classes. Give --classes.",
+            )
+            settings |= {
+                "seed": seed,
+                "device": str(device),
+                "outputs": subject.judge.readout.kind,
+                "batch_size": subject.tuned.batch_size,
+                "tuning": list(subject.levers),
+                "minutes": options.get("minutes"),
+            }
+            notes = [*opened.card.notes, *images.notes]
+            yield Examination(subject.until(deadline), images, seed, device, options, settings, notes, started)

@@ -1,0 +1,101 @@
+"""Opening the model and data that a command was given, and recording what they were."""
+
+import platform
+from collections.abc import Sequence
+from dataclasses import asdict
+from itertools import chain
+from pathlib import Path
+from typing import Any, TypedDict
+
+import torch
+from torch import nn
+
+import stockade
+from stockade.core.errors import InputError, require
+from stockade.core.images import Images
+from stockade.core.model import Card, Model
+from stockade.core.subject import count_outputs
+from stockade.core.threats import Threat
+from stockade.files.data import read_images
+from stockade.files.models import Task, load
+from stockade.files.normalisation import PerChannel
+
+ModelName = str | Path | nn.Module
+
+
+class Naming(TypedDict, total=False):
+    """The options that complete the naming of a model (docs/models.md) and of data (docs/data.md)."""
+
+    weights: str | Path | None
+    mean: PerChannel | None
+    std: PerChannel | None
+    logits: str | int | None
+    classes: str | Path | Sequence[str] | None
+    size: tuple[int, int] | None
+    limit: int | None
+    first: int | None
+
+
+def check_options(options: Naming, known: type) -> None:
+    unknown = sorted(options.keys() - known.__annotations__.keys())
+    require(not unknown, f"There is no option {', '.join(unknown)}. Check the spelling.")
+
+
+def open_model(model: ModelName, naming: Naming, fresh_for: Task | None = None) -> Model:
+    options: dict[str, Any] = {name: naming.get(name) for name in ("weights", "mean", "std", "logits")}
+    return load(model, **options, fresh_for=fresh_for)
+
+
+def open_labelled(data: object, naming: Naming, seed: int, card: Card | None, model: Model | None = None) -> Images:
+    """With `model`, which must be in eval mode, the labels are checked against its class count."""
+
+    def count_classes(shape: tuple[int, ...]) -> int:
+        assert model is not None
+        device = next(chain(model.parameters(), model.buffers()), torch.empty(0)).device
+        return max(count_outputs(model, torch.full((2, *shape), 0.5, device=device)), 2)
+
+    options: dict[str, Any] = {name: naming.get(name) for name in ("classes", "size", "limit", "first")}
+    images = read_images(data, card=card, seed=seed, count_classes=None if model is None else count_classes, **options)
+    require(
+        images.labels is not None,
+        "The data has no labels, and accuracy needs them. Give a folder of class folders, a CSV, or (images, labels).",
+    )
+    return images
+
+
+def check_threat(threat: object, norms: Sequence[str], method: str, needs_eps: bool = True) -> Threat:
+    if not isinstance(threat, Threat):
+        raise InputError(f"{method} needs a threat, such as --eps 8/255 or stockade.Linf(8 / 255), not {threat!r}.")
+    require(threat.norm in norms, f"{method} has no {threat.norm} form. Choose --norm from: {', '.join(norms)}.")
+    require(threat.bounded or not needs_eps, f"{method} needs a budget. Give --eps, as in --eps 8/255.")
+    return threat
+
+
+def describe(value: object) -> Any:
+    """A path or name as it was given, and anything held in memory by its type."""
+    if value is None or isinstance(value, str | Path):
+        return value and str(value)
+    if isinstance(value, Model):
+        return (value.card.architecture or {}).get("name") or describe(value.network)
+    return f"<{type(value).__name__}>"
+
+
+def input_settings(name: ModelName, model: Model, data: object, images: Images, naming: Naming) -> dict[str, Any]:
+    classes, card = naming.get("classes"), model.card
+    return {
+        "model": describe(name),
+        "weights": describe(naming.get("weights")),
+        "weights_sha256": model.digest(),
+        "mean": card.mean,
+        "std": card.std,
+        "logits": card.logits,
+        "framing": card.framing and asdict(card.framing),
+        "data": describe(data),
+        "data_sha256": images.digest(),
+        "image_shape": images.shape,
+        "classes": describe(classes) if isinstance(classes, str | Path | None) else list(map(str, classes)),
+        "size": naming.get("size") and images.shape[1:],
+        "limit": naming.get("limit") and len(images),
+        "first": naming.get("first") and len(images),
+        "versions": {"stockade": stockade.__version__, "torch": torch.__version__, "python": platform.python_version()},
+    }

@@ -1,0 +1,62 @@
+"""Adversarial examples as files and as pictures."""
+
+import zipfile
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stockade.core.errors import require
+from stockade.core.tally import Tally
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+
+def write_npz(tally: Tally, path: Path) -> None:
+    """The same file as `numpy.savez` would write, without holding all the images at once."""
+    positions = tally.broken_positions
+    originals = tally.images[positions]
+    columns = {
+        "indices": originals.indices.numpy(),
+        "labels": tally.labels[positions].numpy(),
+        "predictions": tally.predictions[positions].numpy(),
+        "distances": tally.distances[positions].numpy(),
+    }
+    if originals.files is not None:
+        columns["files"] = np.array(originals.files, dtype=str)
+    channels, height, width = originals.shape
+    header = {"descr": np.dtype("f4").str, "fortran_order": False, "shape": (len(positions), height, width, channels)}
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, column in columns.items():
+            with archive.open(f"{name}.npy", "w") as member:
+                np.lib.format.write_array(member, column)
+        with archive.open("images.npy", "w", force_zip64=True) as member:
+            np.lib.format.write_array_header_1_0(member, header)
+            for _, examples in tally.example_chunks():
+                member.write(examples.permute(0, 2, 3, 1).numpy().tobytes())
+
+
+def check_png(channels: int) -> None:
+    require(channels in (1, 3), f"PNG files need 1 or 3 channels, and these images have {channels}. Leave out --png.")
+
+
+def write_pngs(tally: Tally, folder: Path) -> None:
+    """INDEX.png for each example that the judge found still adversarial, and within budget, in 8 bits."""
+    folder.mkdir()
+    for positions, examples in tally.example_chunks():
+        originals = tally.images[positions]
+        rounded = tally.threats[0].round_to_8_bits(originals.pixels(), examples)
+        for index, image, works in zip(originals.indices, rounded, tally.broken_in_8_bits[positions], strict=True):
+            if works:
+                picture(image).save(folder / f"{int(index)}.png")
+
+
+def picture(pixels: Tensor) -> "Image":
+    """A CHW image in [0, 1]. With other than three channels, their mean in grey."""
+    from PIL import Image
+
+    levels = (pixels.permute(1, 2, 0) if len(pixels) == 3 else pixels.mean(0)).mul(255).round()
+    return Image.fromarray(levels.to(torch.uint8).numpy())

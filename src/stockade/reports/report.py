@@ -1,0 +1,101 @@
+"""What every report has, and writing one to a folder without ever harming an earlier result."""
+
+import json
+import os
+import tempfile
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, ClassVar
+
+from stockade.core.errors import InputError, require
+
+FORMAT = 1
+Writers = dict[str, Callable[[Path], object] | None]  # None: this run has no such file, so an older one must go
+NOT_JSON = {"json": False}
+
+
+@dataclass(kw_only=True, repr=False, eq=False)
+class Report:
+    """Its fields are the keys of report.json, apart from those marked NOT_JSON."""
+
+    format: int = FORMAT
+    command: str
+    finding: str  # the result, in one sentence
+    warnings: list[str] = field(default_factory=list)  # reasons to doubt the result
+    notes: list[str] = field(default_factory=list)  # what was assumed, or done to the inputs
+    seconds: float
+    settings: dict[str, Any]
+    passed: bool | None = None  # whether the gate passed, if there was one
+
+    template: ClassVar[str]
+    outputs: ClassVar[tuple[str, ...]] = ()  # the names that `save` may write, besides the two reports
+
+    def __repr__(self) -> str:
+        return f"<{self.command} report: {self.finding}>"
+
+    def to_dict(self) -> dict[str, Any]:
+        values = {item.name: getattr(self, item.name) for item in fields(self) if item.metadata.get("json", True)}
+        return {name: value.to_dict() if isinstance(value, Report) else value for name, value in values.items()}
+
+    def to_html(self) -> str:
+        from stockade.reports.pages import render
+
+        return render(self.template, self)
+
+    def writers(self) -> Writers:
+        return {}
+
+    @classmethod
+    def check_destination(cls, out: str | Path | None, force: bool) -> None:
+        """Refuse, before the work starts, a folder that the result could not be saved in."""
+        if out is None:
+            return
+        folder = Path(out).expanduser()
+        nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+        require(nearest.is_dir(), f"{nearest} is a file, and --out needs a folder. Choose another.")
+        require(os.access(nearest, os.W_OK), f"{nearest} cannot be written to. Choose another --out.")
+        taken = [name for name in ("report.json", "report.html", *cls.outputs) if os.path.lexists(folder / name)]
+        require(force or not taken, f"{folder} already holds {', '.join(taken)}. Choose another --out, or add --force.")
+        folders = [name for name in taken if (folder / name).is_dir()]
+        require(
+            not folders or (folder / "report.json").is_file(),
+            f"{folder} holds a folder {', '.join(folders)} that is no earlier result. Choose another --out.",
+        )
+
+    def save(self, out: str | Path, *, force: bool = False) -> Path:
+        """Write report.json, report.html and the other results. Files of other names in the folder are left alone."""
+        self.check_destination(out, force)
+        folder = Path(out).expanduser()
+        text = json.dumps(self.to_dict(), indent=2, allow_nan=False) + "\n"
+        writers: Writers = {
+            **self.writers(),
+            "report.html": lambda path: path.write_text(self.to_html(), encoding="utf-8", errors="replace"),
+            "report.json": lambda path: path.write_text(text, encoding="utf-8"),
+        }
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as staging:
+                for name, write in writers.items():
+                    if write is not None:
+                        write(Path(staging, name))
+                _swap_in(Path(staging), folder, writers)
+        except OSError as error:
+            raise InputError(f"The result could not be saved in {folder}: {error.strerror or error}.") from error
+        return folder
+
+
+def _swap_in(staging: Path, folder: Path, names: Collection[str]) -> None:
+    """report.json leaves first and arrives last, so a folder that has one holds a whole result."""
+    moves = [(folder / name, staging / f"old-{name}") for name in reversed(list(names))]
+    moves += [(staging / name, folder / name) for name in names]
+    done = []
+    try:
+        for source, destination in moves:
+            if os.path.lexists(source):
+                source.rename(destination)
+                done.append((source, destination))
+    except BaseException:
+        for source, destination in reversed(done):
+            destination.rename(source)
+        raise
