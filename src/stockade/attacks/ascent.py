@@ -72,14 +72,14 @@ def ascend(
     steps: int,
     *,
     keep: Literal["first-success", "best", "last"] = "first-success",
-    rough: bool = False,
+    guide: Classifier | None = None,
 ) -> Found:
     """Take `steps` steps, testing every point on the way. With "first-success", solved rows leave at once.
 
-    With `rough`, gradients come from the model's low-precision twin, and successes are confirmed on the model.
+    The steps follow `guide`, such as a low-precision twin, if there is one. Successes are confirmed on `model`.
     With "last" nothing is tested, and only `point` has a meaning in the result.
     """
-    climber = model.rough if rough else model
+    climber = guide or model
     doubtful = climber is not model or model.random
     found, walk = Found.nothing(start), Walk(problem, start)
     rows = torch.arange(len(problem), device=start.device)

@@ -137,7 +137,7 @@ class Pgd:
         def run(_: int, rows: Tensor) -> Found:
             part = problem[rows]
             keep: Literal["first-success", "best"] = "first-success" if self.stop_early else "best"
-            return ascend(model, part, self._start(part), loss[rows], rule, steps, keep=keep, rough=True)
+            return ascend(model, part, self._start(part), loss[rows], rule, steps, keep=keep, guide=model.rough)
 
         return best_of(problem, self.restarts, run, self.stop_early).point
 

@@ -99,7 +99,8 @@ class Softening(TorchFunctionMode):
             return func(*args, **kwargs)
         features = args[0]
         with torch.no_grad():
-            scale = features.abs().mean(tuple(range(1, features.ndim))).mul_(self.width).clamp_min_(TINY)
+            total = features.abs().sum(tuple(range(1, features.ndim)))  # `mean` would first copy bfloat16 to float32
+            scale = total.mul_(self.width / features[0].numel()).clamp_min_(TINY)
             slope = (features / per_image(scale, features)).sigmoid_()
             if name.startswith("leaky"):
                 leak = args[1] if len(args) > 1 else kwargs.get("negative_slope", 0.01)

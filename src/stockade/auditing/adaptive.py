@@ -21,21 +21,26 @@ from stockade.core.progress import OutOfTime
 
 _OPENING = Climb(name="Gradient steps towards the nearest wrong class", steps=3, start="clean", size=1.5)
 _LADDER = (
-    Climb(name="Gradient steps towards each wrong class", steps=2, start="clean", size=1.5),
+    Climb(name="A gradient step towards each wrong class", steps=1, start="clean"),
     Climb(name="Steps along smoothed gradients", steps=6, start="best", softness=0.2),
     Climb(name="Steps along heavily smoothed gradients", steps=10, start="random", softness=1),
-    Climb(
-        name="Fine steps in full precision", steps=20, start="best", size=0.7, momentum=0.3, softness=0.05, exact=True
-    ),
+    Climb(name="Fine steps in full precision", steps=16, start="best", size=0.7, momentum=0.3, exact=True),
 )
 # On a nearly linear model the best L1 point is a corner of the ball, which small steps only creep towards.
 _LEAP = Climb(name="Leaps to a corner of the budget", steps=3, start="best", size=1000, exact=True)
-_RESTART = Climb(name="Random restarts", steps=30, start="random", exact=True)
-_RESTARTS = (
+_RESTART = Climb(name="Restarts and longer runs", steps=40, start="random", exact=True)
+# A smooth loss needs true gradients followed to the very top. A rugged one needs many views and many starts.
+_SMOOTH_RESTARTS = (
+    replace(_RESTART, size=1.3, momentum=0.4),
+    replace(_RESTART, size=0.7, softness=0.3, steps=20),
+    replace(_RESTART, size=1, steps=60),
+    replace(_RESTART, size=0.3, start="best"),
+)
+_RUGGED_RESTARTS = (
     replace(_RESTART, size=0.7, softness=0.3),
-    replace(_RESTART, size=1.5, momentum=0.5),
+    replace(_RESTART, size=1.3, momentum=0.4),
+    replace(_RESTART, size=0.3, softness=0.1, start="best"),
     replace(_RESTART, size=1, softness=1),
-    replace(_RESTART, size=0.5, softness=0.15, start="best"),
 )
 _TRANSFER = Climb(name="Transfer from another model", steps=20, start="clean", momentum=0.8)
 _SQUARE = "Gradient-free search (Square)"
@@ -94,22 +99,24 @@ class Adaptive:
 
     def _restart(self, race: Race, thorough: bool) -> None:
         """Restart the pairs nearest the boundary, for longer each time round, until images stop breaking."""
-        top, patience = len(race.ladder), self.patience * (8 if thorough else 2)
-        dry = 0
+        kinds, top, dry = _RUGGED_RESTARTS if thorough else _SMOOTH_RESTARTS, len(race.ladder), 0
         for number in itertools.count():
             if thorough:
-                race.finish(race.gap.argsort(stable=True)[:32])
+                nearest = race.gap.argsort(stable=True)[:32]
+                race.finish(nearest)
             gap, finished = race.gap, race.level == top
             gained = (race.best.loss - race.history[top])[finished].nan_to_num(0.0, 0.0, 0.0)
             wanted = gap <= max(SAFETY * max(gained.tolist(), default=0), 0.02 * race.scale)
             if thorough:
-                wanted[gap.argsort(stable=True)[:32]] = True
+                wanted[nearest] = True
+            elif dry >= 2 * self.patience:  # only pairs within a hair of the boundary are worth more tries
+                wanted = gap <= 0.005 * race.scale
             pairs = indices(wanted & finished & gap.isfinite())
-            if dry == patience or not len(pairs):
+            if dry >= self.patience * (8 if thorough else 4) or not len(pairs):
                 return
             standing = len(race.case.standing)
-            climb = _RESTARTS[number % len(_RESTARTS)]
-            race.climb(replace(climb, steps=climb.steps * min(_pace(race.case) + number // len(_RESTARTS), 3)), pairs)
+            lap, kind = divmod(number, len(kinds))
+            race.climb(replace(kinds[kind], steps=kinds[kind].steps * (_pace(race.case) + min(lap, 1))), pairs)
             race.settle()
             dry = dry + 1 if len(race.case.standing) == standing else 0
 
@@ -166,7 +173,7 @@ def _best_guide(case: Case, truth: Classifier, tuned: Classifier) -> tuple[Class
         start = problem.margin(truth(problem.clean))
         for name, view in views.items():
             try:
-                found = _OPENING.run(truth, view, problem, losses.margin(problem), problem.clean)
+                found = replace(_OPENING, steps=2).run(truth, view, problem, losses.margin(problem), problem.clean)
             except OutOfTime:
                 raise
             except Exception:  # a model that cannot be differentiated may not take a repair either
@@ -189,7 +196,7 @@ def _square_rivals_gradients(case: Case, model: Classifier) -> bool:
     rows = _sample(case)
     problem, reached = case.problem[rows], case.found.loss[rows]
     start = problem.margin(model(problem.clean))
-    blind = _square(case, model, rows, Square(queries=24, rescale=False), stage="Self-check: gradient-free search")
+    blind = _square(case, model, rows, Square(queries=16, rescale=False), stage="Self-check: gradient-free search")
     return bool((blind - start >= 0.9 * (reached - start)).float().mean() >= 0.25)
 
 

@@ -48,7 +48,7 @@ class Climb:
             start = problem.threat.random_point(problem.clean, problem.noise)
         else:
             start = best if self.start == "best" else problem.clean
-        found = ascend(replace(truth, rough_forward=guide.forward), problem, start, loss, rule, self.steps, rough=True)
+        found = ascend(truth, problem, start, loss, rule, self.steps, guide=guide)
         if truth.random:  # the highest of many noisy scores flatters its point
             found.loss = loss(replace(truth, draws=4 * truth.draws)(found.point))
         return found

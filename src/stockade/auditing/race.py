@@ -68,7 +68,10 @@ class Race:
         by_gap = self.gap.view(-1, self.width)[:, 0].argsort(stable=True)
         turns = torch.arange(count, device=by_gap.device)
         scouts = by_gap[turns * len(by_gap) // count] * self.width + turns % min(3, self.width)
-        self.finish(torch.cat([scouts, indices(torch.isin(self.images, self.stuck))]))
+        wanted = torch.isin(self.images, self.stuck).index_fill_(0, scouts, True)
+        for level in range(len(self.ladder)):
+            # Pairs that are all but sure to be within reach go along, which saves a second round of small batches.
+            self._promote(level, wanted | (self.gap <= max(2 / 5**level, 0.05) * self.scale))
 
     def finish(self, pairs: Tensor) -> None:
         """Take these pairs to the top of the ladder, whatever their margins."""

@@ -45,7 +45,7 @@ class Classifier:
         """A faster twin in lower precision, where there is one. Confirm on `self` what it seems to break."""
         if self.rough_forward is None:
             return self
-        return replace(self, forward=self.rough_forward, rough_forward=None)
+        return replace(self, forward=self.rough_forward, rough_forward=None, batch_size=2 * self.batch_size)
 
     def __call__(self, points: Tensor) -> Tensor:
         with torch.no_grad():
@@ -58,7 +58,7 @@ class Classifier:
             inputs = points[rows].detach().requires_grad_()
             logits = self._logits(inputs)
             values = loss(logits, rows)
-            return logits.detach(), values.detach(), self._pull_back(values, torch.ones_like(values), inputs)
+            return logits.detach(), values.detach(), self._gradient(values.sum(), inputs)
 
         with torch.enable_grad():
             parts = [self._mean(lambda: once(rows)) for rows in self._batches(points)]  # noqa: B023
@@ -70,7 +70,9 @@ class Classifier:
         def once(rows: slice) -> tuple[Tensor, ...]:
             inputs = points[rows].detach().requires_grad_()
             logits = self._logits(inputs)
-            gradients = [self._pull_back(logits, weight, inputs, again=True) for weight in weights[rows].unbind(1)]
+            gradients = [
+                self._gradient((logits * weight).sum(), inputs, again=True) for weight in weights[rows].unbind(1)
+            ]
             return logits.detach(), torch.stack(gradients, 1)
 
         with torch.enable_grad():
@@ -94,10 +96,11 @@ class Classifier:
         self.passes.forward += len(points)
         return self.forward(points.clone())  # some models normalise their input in place
 
-    def _pull_back(self, outputs: Tensor, weights: Tensor, inputs: Tensor, again: bool = False) -> Tensor:
+    def _gradient(self, total: Tensor, inputs: Tensor, again: bool = False) -> Tensor:
+        # Always of a scalar: given `grad_outputs`, autograd first imports sympy, which takes longer than a small audit.
         self.passes.backward += len(inputs)
-        if outputs.requires_grad:
-            (gradient,) = torch.autograd.grad(outputs, inputs, weights, retain_graph=again, materialize_grads=True)
+        if total.requires_grad:
+            (gradient,) = torch.autograd.grad(total, inputs, retain_graph=again, materialize_grads=True)
             gradient = gradient.detach().contiguous().nan_to_num(0.0, 0.0, 0.0)
         else:
             gradient = torch.zeros_like(inputs)

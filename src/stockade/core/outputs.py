@@ -41,6 +41,8 @@ def _watch(forward: Forward, pixels: Tensor) -> tuple[Tensor, OutputKind | None,
     if watcher.last is not None and watcher.last[2].numel() == output.numel():
         kind, before, after = watcher.last
         after = after.detach().reshape(output.shape).float()
+        if kind == "softmax" and ((after.sum(1) - 1).abs() > 0.02).any():  # over some other dimension
+            return output, None, None
         if torch.equal(after, output):
             return output, kind, _rows(before, len(pixels))
         if kind == "softmax" and torch.allclose(after, output.detach().exp(), atol=1e-5):

@@ -58,7 +58,8 @@ class Problem:
 
     def solved(self, logits: Tensor) -> Tensor:
         """Which rows succeed by more than float32 rounding could take back in another batch or on another device."""
-        return self.margin(logits) > 1e-5 * logits.nan_to_num(0.0, 0.0, 0.0).abs().amax(1)
+        solved = self.margin(logits) > 1e-5 * logits.nan_to_num(0.0, 0.0, 0.0).abs().amax(1)
+        return solved | logits.isnan().any(1) if self.targets is None else solved  # no answer is a wrong answer
 
     def project(self, points: Tensor) -> Tensor:
         return self.threat.project(self.clean, points)

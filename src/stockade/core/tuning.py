@@ -71,7 +71,7 @@ class Anatomy:
     def batch_size(self, image: Tensor) -> int:
         """On a CPU, about as many images as keep a pass in cache. On a GPU, about 2 GiB of activations."""
         values = max(self.activations, 8 * image[0].numel())
-        budget, least, most = (2**25, 4, 256) if image.is_cpu else (2**29, 8, 4096)
+        budget, least, most = (2**24, 2, 256) if image.is_cpu else (2**29, 8, 4096)
         return min(max(2 ** round(math.log2(budget / values)), least), most)
 
 
