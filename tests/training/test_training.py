@@ -99,7 +99,8 @@ class Recorder(Standard):
 
 @pytest.mark.parametrize(("spoil_from", "scores", "why"), [(2, [0.5] * 5, "NaN"), (9, [0.5, 0.4, 0.25], "collapsed")])
 def test_a_bad_epoch_ends_the_run_with_the_last_good_weights(spoil_from, scores, why, monkeypatch):
-    monkeypatch.setattr(loop, "_accuracy_under_attack", lambda model, batch, left=iter(scores): next(left))
+    left = iter(scores)
+    monkeypatch.setattr(loop, "_accuracy_under_attack", lambda model, batch: next(left))
     model, objective = small_cnn(), Recorder(spoil_from)
     history = loop.fit(model, Images.of(*noise_images()), objective, Linf(0.1), Recipe(epochs=5), seed=0, device=CPU)
     assert why in history.stopped

@@ -60,6 +60,7 @@ class Walk:
         self.memory = {name: value[rows] for name, value in self.memory.items()}
 
 
+Keep = Literal["first-success", "best", "last"]
 Rule = Callable[[Walk], Tensor]  # the next point, already projected
 
 
@@ -71,7 +72,7 @@ def ascend(
     rule: Rule,
     steps: int,
     *,
-    keep: Literal["first-success", "best", "last"] = "first-success",
+    keep: Keep = "first-success",
     guide: Classifier | None = None,
 ) -> Found:
     """Take `steps` steps, testing every point on the way. With "first-success", solved rows leave at once.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from stockade.attacks import losses
-from stockade.attacks.ascent import Found, Rule, Walk, ascend, best_of, inward
+from stockade.attacks.ascent import Found, Keep, Rule, Walk, ascend, best_of, inward
 from stockade.core.classifier import Classifier
 from stockade.core.errors import require, require_positive
 from stockade.core.problem import Problem
@@ -72,7 +72,7 @@ class Bim:
             require(problem.targets is None, "bim: least_likely chooses the target itself. Leave out --target.")
             aim = Problem(problem.clean, problem.labels, problem.threat, problem.noise, model(problem.clean).argmin(1))
         rule = fixed_steps(size if self.step_size is None else self.step_size)
-        keep: Literal["first-success", "last"] = "first-success" if self.stop_early else "last"
+        keep: Keep = "first-success" if self.stop_early else "last"
         return ascend(model, aim, aim.clean, losses.cross_entropy(aim), rule, self.steps or steps, keep=keep).point
 
 
@@ -136,7 +136,7 @@ class Pgd:
 
         def run(_: int, rows: Tensor) -> Found:
             part = problem[rows]
-            keep: Literal["first-success", "best"] = "first-success" if self.stop_early else "best"
+            keep: Keep = "first-success" if self.stop_early else "best"
             return ascend(model, part, self._start(part), loss[rows], rule, steps, keep=keep, guide=model.rough)
 
         return best_of(problem, self.restarts, run, self.stop_early).point

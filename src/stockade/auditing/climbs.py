@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from stockade.attacks.ascent import Found, Walk, ascend, inward
+from stockade.attacks.ascent import Found, Keep, Walk, ascend, inward
 from stockade.attacks.losses import Loss
 from stockade.attacks.unmasking import Softening
 from stockade.core.classifier import Classifier
@@ -31,27 +31,38 @@ class Climb:
     size: float = 1.0  # the first step, in units that suit the norm
     momentum: float = 0.0
     softness: float = 0.0
+    roam: float = 1.0  # in L1 and L2, first climb in a ball this many times larger, to find the pixels that matter
     exact: bool = False  # float32 even where there is a faster twin
 
     def run(self, truth: Classifier, guide: Classifier, problem: Problem, loss: Loss, best: Tensor) -> Found:
         """Follow the gradients of `guide`, and confirm successes on `truth`."""
+        guide, threat = guide if self.exact else guide.rough, problem.threat
+        if self.start == "random":
+            start = threat.random_point(problem.clean, problem.noise)
+        else:
+            start = best if self.start == "best" else problem.clean
+        climb = self
+        if self.roam > 1 and threat.norm != "linf":
+            wide = replace(problem, threat=type(threat)(self.roam * threat.eps))
+            start = problem.project(self._ascend(truth, guide, wide, loss, start, "last").point)
+            climb = replace(self, softness=0)
+        found = climb._ascend(truth, guide, problem, loss, start, "first-success")
+        if truth.random:  # the highest of many noisy scores flatters its point
+            found.loss = loss(replace(truth, draws=4 * truth.draws)(found.point))
+        return found
+
+    def _ascend(
+        self, truth: Classifier, guide: Classifier, problem: Problem, loss: Loss, start: Tensor, keep: Keep
+    ) -> Found:
         softening = Softening(self.softness)
-        guide = guide if self.exact else guide.rough
-        guide = softening.applied_to(guide) if self.softness else guide
 
         def rule(walk: Walk) -> Tensor:
             if self.softness:
                 softening.width *= (_FINAL_SOFTNESS / self.softness) ** (1 / self.steps)
             return self._step(walk, self.size * (1 + math.cos(math.pi * walk.step / self.steps)) / 2)
 
-        if self.start == "random":
-            start = problem.threat.random_point(problem.clean, problem.noise)
-        else:
-            start = best if self.start == "best" else problem.clean
-        found = ascend(truth, problem, start, loss, rule, self.steps, guide=guide)
-        if truth.random:  # the highest of many noisy scores flatters its point
-            found.loss = loss(replace(truth, draws=4 * truth.draws)(found.point))
-        return found
+        guide = softening.applied_to(guide) if self.softness else guide
+        return ascend(truth, problem, start, loss, rule, self.steps, keep=keep, guide=guide)
 
     def _step(self, walk: Walk, size: float) -> Tensor:
         problem, eps, norm = walk.problem, walk.problem.threat.eps, walk.problem.threat.norm

@@ -34,6 +34,16 @@ class Case:
         """The rows not yet broken."""
         return indices(~self.found.solved)
 
+    @property
+    def handful(self) -> int:
+        """How many of the images nearest the boundary a costly search is tried on, to learn what it can gain."""
+        return min(max(len(self.standing) // 4, 8), 32)
+
+    def sample(self) -> Tensor:
+        """A few unbroken rows for a self-check."""
+        standing = self.standing
+        return standing[:: max(1, len(standing) // min(max(len(standing) // 16, 8), 24))]
+
     def attempt(self, stage: str, rows: Tensor, search: Callable[[Tensor], Found]) -> Tensor:
         """Run `search` on these distinct rows, keep what it improves, and return the margins that it reached."""
         margins = [self.problem.clean.new_zeros(0)]
