@@ -59,7 +59,9 @@ CASES: list[tuple[str, str, int, Any, dict[str, Peer]]] = [
         "ART": art(evasion.BasicIterativeMethod, **STEPS),
         "Foolbox": fool(foolbox.attacks.LinfBasicIterativeAttack(abs_stepsize=EPS / 4, steps=20)),
     }),
-    ("mi-fgsm:steps=20,step_size=2/255", ROBUST, 256, Linf(EPS), {"ART": art(evasion.MomentumIterativeMethod, **STEPS)}),
+    ("mi-fgsm:steps=20,step_size=2/255", ROBUST, 256, Linf(EPS), {
+        "ART": art(evasion.MomentumIterativeMethod, **STEPS),
+    }),
     ("pgd", ROBUST, 256, Linf(EPS), {
         "ART": art(evasion.ProjectedGradientDescent, num_random_init=1, **STEPS),
         "Foolbox": fool(foolbox.attacks.LinfPGD(abs_stepsize=EPS / 4, steps=20)),

@@ -82,6 +82,17 @@ def shattered(x):
     return x + 1e-7 * torch.sin(1e9 * x)
 
 
+def staircase(x):
+    below = (x * 255).detach().floor()
+    return (below + (60 * (x * 255 - below - 0.5)).sigmoid()) / 255
+
+
+def quantised_inside(net, x):
+    terms = x.flatten(1)[:, None] * net[1].weight
+    return terms[..., :20].sum(2) + ((terms[..., 20:] * 1e5).int() / 1e5).sum(2) + net[1].bias
+
+
+MASKED = {"Masked gradients"}
 DISGUISES = {
     "logits times 1000": (lambda net, x: net(x) * 1000, set()),
     "logits over 1000": (lambda net, x: net(x) / 1000, set()),
@@ -91,14 +102,19 @@ DISGUISES = {
     "log-softmax": (lambda net, x: (net(x) * 1000).log_softmax(1), {"Squashed outputs"}),
     "softmax by hand": (lambda net, x: net(x).exp() / net(x).exp().sum(1, keepdim=True), {"Squashed outputs"}),
     "sigmoids": (lambda net, x: (net(x) / 2).sigmoid(), {"Squashed outputs"}),
-    "rounded input": (lambda net, x: net(to_levels(x)), {"Masked gradients"}),
-    "rounded logits": (lambda net, x: (net(x) * 1e4).round(), {"Masked gradients"}),
-    "integer input": (lambda net, x: net((x * 255 + 0.5).byte() / 255), {"Masked gradients"}),
+    "rounded input": (lambda net, x: net(to_levels(x)), MASKED),
+    "rounded logits": (lambda net, x: (net(x) * 1e4).round(), MASKED),
+    "integer input": (lambda net, x: net((x * 255 + 0.5).byte() / 255), MASKED),
     "numpy input": (lambda net, x: net(through_numpy(x)), {"Masked gradients", "No gradients"}),
-    "no_grad inside": (torch.no_grad()(lambda net, x: net(x)), {"Masked gradients"}),
-    "shattered gradients": (lambda net, x: net(shattered(x)), {"Masked gradients"}),
-    "NaN gradients": (lambda net, x: net(x + (x - x).sqrt()), {"Masked gradients"}),
-    "reversed gradients": (lambda net, x: net(2 * x.detach() - x), {"Masked gradients"}),
+    "no_grad inside": (torch.no_grad()(lambda net, x: net(x)), MASKED),
+    "shattered gradients": (lambda net, x: net(shattered(x)), MASKED),
+    "NaN gradients": (lambda net, x: net(x + (x - x).sqrt()), MASKED),
+    "reversed gradients": (lambda net, x: net(2 * x.detach() - x), MASKED),
+    "half detached": (lambda net, x: net[1](torch.cat([x.flatten(1)[:, :20], x.flatten(1)[:, 20:].data], 1)), MASKED),
+    "half integers": (lambda net, x: quantised_inside(net, x), MASKED),
+    "steep staircase": (lambda net, x: net(staircase(x)), set()),
+    "one-hot": (lambda net, x: torch.eye(10)[net(x).argmax(1)], {"Squashed outputs"}),
+    "a class ruled out": (lambda net, x: nn.functional.pad(net(x), (0, 1), value=-torch.inf), set()),
     "in-place input": (lambda net, x: net(x.sub_(0.5).add_(0.5)), set()),
 }
 
@@ -123,7 +139,8 @@ class BlackBox(nn.Module):
 
 def test_a_model_with_no_gradients_at_all_is_attacked_without_them():
     model, *data = linear_task(classes=2, count=48)
-    report = stockade.audit(BlackBox(model), data, THREATS[0])
+    with pytest.warns(stockade.StockadeWarning, match="may be too high"):
+        report = stockade.audit(BlackBox(model), data, THREATS[0])
     assert report.robust_correct == exactly_robust(model, *data, THREATS[0])
     assert {"Masked gradients", "Zero or useless gradients"} <= found(report)
     assert "Transfer from another model" in [stage["name"] for stage in report.tried]
@@ -131,8 +148,22 @@ def test_a_model_with_no_gradients_at_all_is_attacked_without_them():
 
 def test_transfer_breaks_a_model_that_gives_only_its_label():
     model, *data = linear_task(classes=2)
-    labels_only = Calls(BlackBox(model), lambda net, x: 5.0 * torch.eye(2)[net(x).argmax(1)])
-    report = stockade.audit(labels_only, data, THREATS[0], method="adaptive:queries=20", transfer_from=[model])
+    labels_only = Calls(BlackBox(model), lambda net, x: 5.0 * torch.eye(2)[net(x).numpy().argmax(1)])
+    with pytest.warns(stockade.StockadeWarning, match="passes no gate"):
+        report = stockade.audit(
+            labels_only, data, THREATS[0], method="adaptive:queries=20", transfer_from=[model], min_robust=0
+        )
+    assert report.robust_correct == exactly_robust(model, *data, THREATS[0])
+    assert report.passed is False
+
+
+def test_a_path_that_is_missing_from_the_gradient_is_noticed():
+    model, *data = linear_task(classes=2, count=48)
+    half = torch.arange(90) % 2
+    seen, hidden = linear(model[1].weight * half, model[1].bias), BlackBox(linear(model[1].weight * (1 - half), [0, 0]))
+    partly = Calls(seen, lambda net, x: net(x) + hidden(x))
+    with pytest.warns(stockade.StockadeWarning, match="may be too high"):
+        report = stockade.audit(partly, data, THREATS[0])
     assert report.robust_correct == exactly_robust(model, *data, THREATS[0])
 
 
@@ -140,9 +171,10 @@ def test_gradients_that_are_dead_on_some_images_only():
     model, pixels, labels = linear_task(classes=2)
 
     def sometimes(net, x):
-        return torch.where(x.flatten(1)[:, :1] > 0.8, net(x).detach(), net(x))
+        return torch.where(x.flatten(1)[:, :1] > 0.8, BlackBox(net)(x), net(x))
 
-    report = stockade.audit(Calls(model, sometimes), (pixels, labels), THREATS[0])
+    with pytest.warns(stockade.StockadeWarning, match="may be too high"):
+        report = stockade.audit(Calls(model, sometimes), (pixels, labels), THREATS[0])
     assert report.robust_correct == exactly_robust(model, pixels, labels, THREATS[0])
     assert "Zero or useless gradients" in found(report)
 
@@ -169,6 +201,12 @@ def test_a_random_model_is_judged_by_fresh_draws(noise):
     assert report.tally.robust()[wrong < 0.15].all()
     assert min((wrong > 0.85).sum(), (wrong < 0.15).sum()) >= 8
     assert report.mean_robust_accuracy == pytest.approx(1 - wrong.mean().item(), abs=0.07)
+
+
+def test_a_class_that_is_ruled_out_does_not_hide_randomness():
+    model, *data = linear_task(count=1)
+    padded = Calls(model, lambda net, x: nn.functional.pad(net(x + torch.randn_like(x) / 99), (0, 1), value=-1e9))
+    assert "Randomness" in found(stockade.audit(padded, data, Linf(0)))
 
 
 def test_rare_randomness_is_noticed():

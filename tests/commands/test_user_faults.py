@@ -30,6 +30,17 @@ def test_a_single_output_is_two_classes(head):
     assert any("single output" in check["detail"] for check in report.checks)
 
 
+def test_two_columns_from_one_saturated_sigmoid():
+    model, *data = linear_task(classes=2)
+
+    def both(net, x):
+        chance = (500 * net(x).diff()).sigmoid()
+        return torch.cat([1 - chance, chance], 1)
+
+    report = stockade.audit(Calls(model, both), data, L2(0.15))
+    assert (report.robust_correct, report.warnings) == (exactly_robust(model, *data, L2(0.15)), [])
+
+
 def test_a_single_output_that_could_be_either_needs_a_word():
     model, *data = linear_task(classes=2)
     by_hand = Calls(model, lambda net, x: 1 / (1 + (net(x)[:, 0] - net(x)[:, 1]).div(4).exp()))
@@ -110,6 +121,56 @@ def test_nothing_of_the_callers_is_changed(fail_after, dtype):
     else:
         assert stockade.audit(model, (pixels, labels), Linf(1 / 255)).clean_correct == len(labels)
     assert snapshot(model, pixels) == before
+
+
+def test_a_layer_that_acts_on_a_change_of_mode_is_told_of_both():
+    class Merging(nn.Sequential):
+        def train(self, mode=True):
+            self.modes = [*getattr(self, "modes", []), mode]
+            return super().train(mode)
+
+    model, *data = linear_task()
+    stockade.audit(merging := Merging(model), data, Linf(0))
+    assert (merging.modes, merging.training, model.training) == ([False, True], True, False)
+
+
+def with_cudnn_off(net, x):
+    with torch.backends.cudnn.flags(enabled=False):
+        return net(x)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda model, x: Calls(model, with_cudnn_off),
+        lambda model, x: Calls(model, lambda net, x: net(x).squeeze().log_softmax(1)),
+        lambda model, x: torch.jit.freeze(torch.jit.script(model)),
+        lambda model, x: torch.export.export(model, (x,), dynamic_shapes=[{0: torch.export.Dim("n")}]).module(),
+        lambda model, x: nn.Sequential(nn.Flatten(), nn.utils.weight_norm(copy.deepcopy(model[1]))).double(),
+    ],
+)
+def test_unusual_modules(wrap):
+    model, *data = linear_task()
+    assert stockade.audit(wrap(model, data[0]), data, THREAT, batch_size=5).robust_correct == exactly_robust(
+        model, *data, THREAT
+    )
+
+
+def test_numpy_numbers_are_numbers(tmp_path):
+    model, *data = linear_task()
+    whole = {name: np.int64(9) for name in ("seed", "batch_size", "limit")}
+    report = stockade.audit(
+        model, data, Linf(np.float32(0.01)), minutes=np.float32(9), min_robust=np.float32(0), out=tmp_path, **whole
+    )
+    assert (report.images, report.passed) == (9, True)
+
+
+def test_passes_are_counted_as_a_hook_would():
+    model, *data = linear_task()
+    sizes = []
+    model.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    assert stockade.audit(model, data, THREAT).forward_passes == sum(sizes)
 
 
 @pytest.mark.parametrize("name", ["resnet18", "mobilenet_v3_small"])

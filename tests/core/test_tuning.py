@@ -11,11 +11,17 @@ from toys import Calls, labelled_by, small_cnn
 from stockade.core import tuning
 from stockade.core.images import Images
 from stockade.core.layers import Convolution
+from stockade.core.model import Model
 from stockade.core.subject import Subject
 
 
 def prepared(model, pixels):
-    return Subject.prepare(model, Images.of(pixels, None), torch.device("cpu"))
+    return Subject.prepare(Model(model), Images.of(pixels, None), torch.device("cpu"))
+
+
+def pretend_timings(monkeypatch, *seconds):
+    trial, left = tuning._trial, iter(seconds)
+    monkeypatch.setattr(tuning, "_trial", lambda model, probe, timed: (trial(model, probe, False)[0], next(left)))
 
 
 def slope(classifier, pixels):
@@ -55,7 +61,7 @@ def test_folds_only_what_it_may_and_copes_with_view():
 
 
 def test_a_stock_resnet_takes_every_lever(monkeypatch):
-    monkeypatch.setattr(tuning, "_seconds", lambda model, probe: 1.0)
+    pretend_timings(monkeypatch, 1.0, 1.0, 1.0)
     torch.manual_seed(0)
     model, pixels = torchvision.models.resnet18().eval(), torch.rand(2, 3, 32, 32)
     subject = prepared(model, pixels)
@@ -65,8 +71,7 @@ def test_a_stock_resnet_takes_every_lever(monkeypatch):
 
 
 def test_a_slower_lever_is_dropped(monkeypatch):
-    timings = iter([1.0, 0.5, 2.0])
-    monkeypatch.setattr(tuning, "_seconds", lambda model, probe: next(timings))
+    pretend_timings(monkeypatch, 1.0, 0.5, 2.0)
     subject = prepared(torchvision.models.resnet18().eval(), torch.rand(2, 3, 32, 32))
     assert subject.levers == ("channels last", "folded batch norm")
     assert subject.tuned.rough is subject.tuned

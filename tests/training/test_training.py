@@ -4,7 +4,7 @@ import json
 import pytest
 import torch
 from torch import nn
-from toys import linear, small_cnn
+from toys import linear, linear_task, small_cnn
 
 import stockade
 from stockade import Linf
@@ -97,7 +97,9 @@ class Recorder(Standard):
         return super().score(model, batch, crafted) * (torch.nan if len(self.weights) > self.spoil_from else 1)
 
 
-@pytest.mark.parametrize(("spoil_from", "scores", "why"), [(2, [0.5] * 5, "NaN"), (9, [0.5, 0.4, 0.25], "collapsed")])
+@pytest.mark.parametrize(
+    ("spoil_from", "scores", "why"), [(2, [0.5] * 5, "NaN"), (9, [0.1, 0.5, 0.4, 0.25], "collapsed")]
+)
 def test_a_bad_epoch_ends_the_run_with_the_last_good_weights(spoil_from, scores, why, monkeypatch):
     left = iter(scores)
     monkeypatch.setattr(loop, "_accuracy_under_attack", lambda model, batch: next(left))
@@ -106,6 +108,15 @@ def test_a_bad_epoch_ends_the_run_with_the_last_good_weights(spoil_from, scores,
     assert why in history.stopped
     assert len(history.epochs) == 2
     assert torch.equal(model[0].weight, objective.weights[2])
+
+
+def test_a_trained_model_gets_a_gentle_rate_and_never_comes_back_ruined():
+    model, *data = linear_task(count=400)
+    assert stockade.train(model, data, epochs=1).settings["recipe"]["rate"] == pytest.approx(0.01)
+    with pytest.warns(stockade.StockadeWarning, match="starting weights were kept"):
+        report = stockade.train(model, data, Linf(0.001), epochs=2, rate=1000)
+    assert report.audit.clean_accuracy == 1
+    assert "0 epochs" in report.to_html()
 
 
 def test_a_model_that_ends_in_a_softmax_is_refused():

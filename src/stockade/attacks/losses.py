@@ -43,16 +43,6 @@ def margin(problem: Problem) -> Loss:
     return _towards_goal(problem, _lead)
 
 
-def soft_margin(problem: Problem, temperature: Tensor) -> Loss:
-    """The margin against all rivals at once, each weighted by its softmax. Unlike cross-entropy it never saturates."""
-
-    def function(logits: Tensor, labels: Tensor, temperature: Tensor) -> Tensor:
-        rivals = (without(logits, labels) / temperature[:, None]).logsumexp(1) * temperature
-        return rivals - pick(logits, labels)
-
-    return Loss(function, (problem.labels, temperature))
-
-
 def rival_margin(labels: Tensor, rivals: Tensor) -> Loss:
     """z_rival - z_label."""
     return Loss(lambda logits, labels, rivals: pick(logits, rivals) - pick(logits, labels), (labels, rivals))

@@ -14,6 +14,7 @@ from stockade.core.outputs import Forward
 from stockade.core.threats import TINY, per_image
 
 _STAIRCASES = {"round", "floor", "ceil", "trunc", "fix", "sign", "sgn"}
+_CASTS = {"to", "type", "byte", "char", "short", "int", "long"}
 _RECTIFIERS = {"relu", "leaky_relu"}
 
 
@@ -41,6 +42,20 @@ class _StraightThrough(TorchFunctionMode):
                 result = func(*args, **kwargs)
             return result if name.endswith("_") else with_gradient_of(result, args[0])
         return func(*args, **kwargs)
+
+
+class _Reconnect(_StraightThrough):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, source = getattr(func, "__name__", ""), args[0] if args else None
+        with torch.enable_grad():
+            if not (isinstance(source, Tensor) and source.requires_grad):
+                return func(*args, **(kwargs or {}))
+            if name == "detach" or func == Tensor.data.__get__:  # type: ignore[attr-defined]
+                return source.clone()
+            result = super().__torch_function__(func, types, args, kwargs)
+            if name in _CASTS and isinstance(result, Tensor) and not result.is_floating_point():
+                return with_gradient_of(result.to(source.dtype), source)
+            return result
 
 
 class _Bridge(_StraightThrough):
@@ -129,6 +144,34 @@ def straight_through(model: Classifier) -> Classifier:
     return _rewrap(model, lambda forward, pixels: _under(_StraightThrough(), forward, pixels))
 
 
+def reconnected(model: Classifier) -> Classifier:
+    """As `straight_through`, and gradients also pass `detach`, `no_grad` and casts to integers."""
+    return _rewrap(model, lambda forward, pixels: _under(_Reconnect(), forward, pixels))
+
+
+def guided_by(model: Classifier, source: Forward) -> Classifier:
+    """The model's own logits, with the gradients of another function."""
+
+    def forward(pixels: Tensor) -> Tensor:
+        with torch.no_grad():
+            logits = model.forward(pixels.clone())
+        return with_gradient_of(logits, source(pixels)) if torch.is_grad_enabled() else logits
+
+    return replace(model, forward=forward, rough_forward=None)
+
+
+def blurred(model: Classifier, radius: float, draws: int = 8) -> Classifier:
+    """Gradients averaged over noise in the pixels, which turns a steep staircase into a slope."""
+
+    def mean_logits(pixels: Tensor) -> Tensor:
+        model.passes.forward += draws * len(pixels)
+        model.passes.backward += (draws - 1) * len(pixels)
+        noisy = (pixels + torch.empty_like(pixels).uniform_(-radius, radius) for _ in range(draws))
+        return torch.stack([model.forward(with_gradient_of(points.clamp(0, 1), points)) for points in noisy]).mean(0)
+
+    return replace(guided_by(model, mean_logits), batch_size=max(1, model.batch_size // draws))
+
+
 def bridged(model: Classifier) -> Classifier:
-    """Besides, all that runs before the first learned layer counts as the identity, even if it leaves PyTorch."""
+    """As `straight_through`, and all before the first learned layer is the identity, even if it leaves PyTorch."""
     return _rewrap(model, lambda forward, pixels: _under(_Bridge(pixels), forward, pixels.detach().clone()))

@@ -3,25 +3,25 @@
 import itertools
 from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor
 
 from stockade.attacks import losses, unmasking
 from stockade.attacks.addons import averaged
 from stockade.attacks.ascent import Found
 from stockade.attacks.square import Square
+from stockade.auditing import schedule
 from stockade.auditing.blind import polish, search_blind
 from stockade.auditing.climbs import Climb
-from stockade.auditing.race import SAFETY, Race
-from stockade.auditing.schedule import OPENING, RUGGED_RESTARTS, SMOOTH_RESTARTS, TRANSFER, ladder, pace
+from stockade.auditing.race import NEAR, SAFETY, Race
 from stockade.auditing.search import Case
 from stockade.auditing.self_checks import best_guide, square_rivals_gradients
 from stockade.core.classifier import Classifier
 from stockade.core.errors import require_positive
-from stockade.core.outputs import Forward
 from stockade.core.problem import indices
 
-_RUGGED = 0.1  # late gains above this share of the usual total mean that short searches do not converge
+# Both are shares of the race's scale, which is what the budget typically buys.
+_RUGGED = 0.1  # late gains this large mean that short searches do not converge
+_HAIR = 0.005  # a pair this near the boundary gets every kind of restart, even on a smooth loss
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,62 +41,69 @@ class Adaptive:
         require_positive(self, "patience", "draws", "queries")
 
     def search(self, case: Case) -> None:
+        signs = case.log.signs
         truth, tuned = (averaged(model, self.draws) for model in (case.subject.original, case.subject.tuned))
-        _untargeted(case, OPENING, truth, tuned)
+        _untargeted(case, schedule.OPENING, truth, tuned)
         if not len(case.standing):
             return
-        guide, unmasked = best_guide(case, truth, tuned)
-        if guide is not tuned:
-            _untargeted(case, OPENING, truth, guide)
+        guide = best_guide(case, truth, tuned)
+        signs.checked = True
+        signs.repairs.update([guide.repair] if guide.repair else [])
+        if guide.model is not tuned:
+            _untargeted(case, schedule.OPENING, truth, guide.model)
         if not len(case.standing):
             return
 
-        race = Race(case, truth, guide, ladder(case.problem.threat))
+        race = Race(case, truth, guide.model, schedule.ladder(case.problem.threat))
         race.scout(min(max(len(case.standing) // 10, 12), 48))
         race.settle()
         late_gains = race.gains(2)
         rugged = len(late_gains) > 0 and float(late_gains.quantile(0.9)) > _RUGGED * race.scale
-        case.log.signs["rugged"] += len(case.standing) * rugged
-        self._restart(race, thorough=rugged or unmasked)
+        doubtful = rugged or guide.repair is not None or not guide.faithful
+        signs.rugged |= rugged
+        signs.stuck += len(race.stuck)
+        self._restart(race, thorough=doubtful)
+        if not len(case.standing):
+            return
 
-        masked = square_rivals_gradients(case, tuned)
-        case.log.signs["masked"] += len(case.standing) * masked
-        case.log.signs["stuck"] += len(race.stuck)
+        masked = not guide.faithful or square_rivals_gradients(case, tuned)
+        signs.masked += len(case.standing) * masked
         sources = list(case.transfer_sources)
-        if masked and not sources and case.imitate is not None and len(case.standing):
+        if masked and not sources and case.imitate is not None:
             sources = [case.imitate(case.problem.clean, case.problem.labels)]
         for source in sources:
-            case.log.signs["transfer"] += len(case.standing)
-            _untargeted(case, TRANSFER, truth, _guided_by(tuned, source))
-        if rugged or unmasked or masked:
+            signs.transferred = True
+            _untargeted(case, schedule.TRANSFER, truth, unmasking.guided_by(tuned, source))
+        if doubtful or masked:
             polish(case, tuned, race.scale, self.queries)
         blind = case.standing if masked else race.stuck[~case.found.solved[race.stuck]]
         search_blind(case, tuned, blind, Square(queries=self.queries, rescale=False))
+        _note_survivors(case, truth, blind[~case.found.solved[blind]])
 
     def _restart(self, race: Race, thorough: bool) -> None:
-        """Restart the pairs nearest the boundary, for longer each time round, until images stop breaking."""
-        kinds, top, dry = RUGGED_RESTARTS if thorough else SMOOTH_RESTARTS, len(race.ladder), 0
+        """Restart the pairs nearest the boundary, for longer the second time round, until images stop breaking."""
+        case, top, dry = race.case, len(race.ladder), 0
+        kinds = schedule.RUGGED_RESTARTS if thorough else schedule.SMOOTH_RESTARTS
         for number in itertools.count():
             if thorough:
-                nearest = race.gap.argsort(stable=True)[: race.case.handful]
+                nearest = race.gap.argsort(stable=True)[: case.handful]
                 race.finish(nearest)
             gap, finished = race.gap, race.level == top
             gained = (race.best.loss - race.history[top])[finished].nan_to_num(0.0, 0.0, 0.0)
-            wanted = gap <= max(SAFETY * max(gained.tolist(), default=0), 0.02 * race.scale)
+            wanted = gap <= max(SAFETY * max(gained.tolist(), default=0), NEAR * race.scale)
             if thorough:
                 wanted[nearest] = True
-            elif dry >= 2 * self.patience:  # only pairs within a hair of the boundary are worth more tries
-                wanted = gap <= 0.005 * race.scale
+            elif dry >= 2 * self.patience:
+                wanted = gap <= _HAIR * race.scale
             pairs = indices(wanted & finished & gap.isfinite())
-            if dry >= self.patience * (10 if thorough else 4) or not len(pairs):
+            laps = self.patience * (2 if thorough else 1)  # through all the kinds, without a success
+            if dry >= laps * len(kinds) or not len(pairs):
                 return
-            standing = len(race.case.standing)
-            lap, kind = divmod(number, len(kinds))
-            race.climb(
-                replace(kinds[kind], steps=kinds[kind].steps * (pace(race.case.problem.threat) + min(lap, 1))), pairs
-            )
+            standing, climb = len(case.standing), kinds[number % len(kinds)]
+            length = schedule.pace(case.problem.threat) + (number >= len(kinds))
+            race.climb(replace(climb, steps=climb.steps * length), pairs)
             race.settle()
-            dry = dry + 1 if len(race.case.standing) == standing else 0
+            dry = dry + 1 if len(case.standing) == standing else 0
 
 
 def _untargeted(case: Case, climb: Climb, truth: Classifier, guide: Classifier) -> None:
@@ -107,12 +114,9 @@ def _untargeted(case: Case, climb: Climb, truth: Classifier, guide: Classifier) 
     case.attempt(climb.name, case.standing, search)
 
 
-def _guided_by(model: Classifier, source: Forward) -> Classifier:
-    """The model's own logits, with the gradients of another model."""
-
-    def forward(pixels: Tensor) -> Tensor:
-        with torch.no_grad():
-            logits = model.forward(pixels.clone())
-        return unmasking.with_gradient_of(logits, source(pixels))
-
-    return replace(model, forward=forward, rough_forward=None)
+def _note_survivors(case: Case, truth: Classifier, rows: Tensor) -> None:
+    """Count the images that held although their gradients were of no use, and those whose scores never even moved."""
+    if len(rows):
+        problem = case.problem[rows]
+        case.log.signs.held_blind += len(rows)
+        case.log.signs.flat += int((case.found.loss[rows] <= problem.margin(truth(problem.clean))).sum())

@@ -52,4 +52,4 @@ class AutoAttack:
         run_attack(case, "FAB towards each wrong class", Fab(targets=9))
         before = len(case.standing)
         run_attack(case, "Gradient-free search (Square)", Square(rescale=False))
-        case.log.signs["blind wins"] += before - len(case.standing)
+        case.log.signs.blind_wins += before - len(case.standing)

@@ -5,6 +5,7 @@ from torch import Tensor
 from stockade.attacks.addons import averaged
 from stockade.attacks.ascent import Found
 from stockade.attacks.square import Square
+from stockade.auditing.race import NEAR
 from stockade.auditing.search import Case, score
 from stockade.core.classifier import Classifier
 
@@ -39,5 +40,5 @@ def polish(case: Case, model: Classifier, scale: float, budget: int) -> None:
                 break
             reached = search_blind(case, model, waiting[wanted], square, warm=True)
             waiting, gain = waiting[~wanted], max(gain, float((reached + gap[wanted]).max()))
-        if gain <= 0.02 * scale and len(case.standing) == before:
+        if gain <= NEAR * scale and len(case.standing) == before:
             return

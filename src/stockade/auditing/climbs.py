@@ -32,6 +32,7 @@ class Climb:
     momentum: float = 0.0
     softness: float = 0.0
     roam: float = 1.0  # in L1 and L2, first climb in a ball this many times larger, to find the pixels that matter
+    keep: Keep = "first-success"
     exact: bool = False  # float32 even where there is a faster twin
 
     def run(self, truth: Classifier, guide: Classifier, problem: Problem, loss: Loss, best: Tensor) -> Found:
@@ -46,7 +47,7 @@ class Climb:
             wide = replace(problem, threat=type(threat)(self.roam * threat.eps))
             start = problem.project(self._ascend(truth, guide, wide, loss, start, "last").point)
             climb = replace(self, softness=0)
-        found = climb._ascend(truth, guide, problem, loss, start, "first-success")
+        found = climb._ascend(truth, guide, problem, loss, start, self.keep)
         if truth.random:  # the highest of many noisy scores flatters its point
             found.loss = loss(replace(truth, draws=4 * truth.draws)(found.point))
         return found

@@ -1,6 +1,6 @@
 """The self-checks and the limits of a search, in words for someone outside the field."""
 
-from stockade.auditing.logbook import Logbook
+from stockade.auditing.logbook import Signs
 from stockade.auditing.race import RIVALS
 from stockade.core.classifier import Passes
 from stockade.core.judge import DRAWS
@@ -16,6 +16,7 @@ def _check(name: str, found: object, if_found: str, otherwise: str) -> Check:
 
 def model_checks(subject: Subject) -> list[Check]:
     readout = subject.judge.readout
+    scores = "the scores before them" if readout.intercepted else "their logarithms"
     checks = [
         _check(
             "Randomness",
@@ -26,7 +27,7 @@ def model_checks(subject: Subject) -> list[Check]:
         _check(
             "Squashed outputs",
             readout.kind != "logits",
-            f"The model ends in a {readout.kind}, which flattens gradients, so the search used the scores before it. "
+            f"The outputs were read as {readout.kind} values, which flatten gradients, so the search used {scores}. "
             "If that reading is wrong, set --outputs.",
             "The outputs were read as raw scores (logits).",
         ),
@@ -40,36 +41,62 @@ def model_checks(subject: Subject) -> list[Check]:
     return checks
 
 
-def adaptive_checks(log: Logbook) -> list[Check]:
-    signs = log.signs
-    if not signs["checked"]:
-        return [_check("Masked gradients", False, "", "No image outlasted the first steps, so none can be masked.")]
-    masking = {
-        "rounding": "The model rounds values, which hides its gradients, so they were passed straight through.",
-        "preprocessing": "The model's preprocessing hides its gradients, so they were taken from behind it.",
-        "masked": f"Blind search did as well as gradients, so all {signs['masked']:,} images then left got a full one.",
-    }
-    seen = " ".join(words for sign, words in masking.items() if signs[sign])
+_REPAIRS = {
+    "rounding": "The model rounds values, which hides its gradients, so they were passed straight through.",
+    "detached": "Part of the model is cut off from its gradients, so it was reconnected.",
+    "preprocessing": "The model's preprocessing hides its gradients, so they were taken from behind it.",
+    "steep": "The model's gradients swing wildly between nearby images, so they were averaged over noise.",
+}
+
+
+def adaptive_checks(signs: Signs) -> list[Check]:
+    if not signs.checked:
+        return []
+    masking = [words for repair, words in _REPAIRS.items() if repair in signs.repairs]
+    if signs.masked:
+        masking.append(f"Gradients could not be trusted, so {signs.masked:,} images got a full search without them.")
     return [
-        _check("Masked gradients", seen, seen, "On a sample, neither repaired gradients nor blind search did better."),
+        _check(
+            "Masked gradients",
+            masking,
+            " ".join(masking),
+            "On a sample, gradients predicted how the answers move, and no repair or blind search did better.",
+        ),
         _check(
             "Zero or useless gradients",
-            signs["stuck"],
-            f"Gradients were zero, NaN or no help on {signs['stuck']:,} images. None of them was dropped early, "
+            signs.stuck,
+            f"Gradients were zero, NaN or no help on {signs.stuck:,} images. None of them was dropped early, "
             "and those that held got a full gradient-free search.",
-            "Gradient steps made progress on every image.",
+            "Gradient steps made progress on every image that held.",
         ),
         _check(
             "Rugged loss",
-            signs["rugged"],
+            signs.rugged,
             "Short searches did not converge, so the search went on with longer runs, restarts and blind search.",
             "Short searches converged: longer ones on a sample gained little more.",
         ),
     ]
 
 
-def autoattack_checks(log: Logbook, images: int) -> list[Check]:
-    wins = log.signs["blind wins"]
+def is_groundless(signs: Signs, survivors: int) -> bool:
+    """Whether most images held only because the search had nothing to climb."""
+    return 2 * signs.flat > survivors > 0
+
+
+def adaptive_warnings(signs: Signs, survivors: int) -> list[str]:
+    remedy = "Audit the network without the stage that hides them, or name that network with --transfer-from."
+    if is_groundless(signs, survivors):
+        return [
+            "No change within the budget moved the scores of most images that held, so this figure says little and "
+            f"passes no gate. The model hides both scores and gradients. {remedy}"
+        ]
+    if signs.held_blind and survivors:
+        return [f"Some images held where the gradients could not be trusted, so the figure may be too high. {remedy}"]
+    return []
+
+
+def autoattack_checks(signs: Signs, images: int) -> list[Check]:
+    wins = signs.blind_wins
     return [
         _check(
             "Masked gradients",
@@ -90,21 +117,21 @@ def attack_checks(before: Passes, after: Passes) -> list[Check]:
     return [_check("Zero gradients", flat, detail, "Every gradient was usable.")]
 
 
-def not_tried(subject: Subject, threat: Threat, log: Logbook | None) -> list[str]:
-    """`log` is that of an adaptive audit, which says what it found no reason to do."""
-    limits = [
+def not_tried(threat: Threat) -> list[str]:
+    return [
         f"Changes beyond {threat}, or of other kinds: patches, rotations, blur, or changes in the physical world.",
         "Proof. An image that held was not broken by this search; a stronger one might still break it.",
         "Other risks: backdoors, poisoned training data, privacy leaks and model theft.",
     ]
-    if log is None:
-        return limits
-    if subject.judge.readout.classes > RIVALS + 1:
-        limits.append(f"Aiming at more than the {RIVALS} likeliest wrong classes of each image.")
-    if log.signs["checked"]:
-        limits.append("Long searches on images much further from a wrong answer than any sampled image could move.")
-    if not log.signs["masked"]:
-        limits.append("A full gradient-free search of every image, since the self-checks gave no reason for one.")
-    if not log.signs["transfer"]:
-        limits.append("Transfer of examples made on another model. Name one with --transfer-from.")
-    return limits
+
+
+def skipped_by_adaptive(signs: Signs, classes: int) -> list[str]:
+    """What a finished search, which left some images standing, found no reason to do."""
+    skipped = ["Long searches on images much further from a wrong answer than any sampled image could move."]
+    if classes > RIVALS + 1:
+        skipped.append(f"Aiming at more than the {RIVALS} likeliest wrong classes of each image.")
+    if not signs.masked:
+        skipped.append("A full gradient-free search of every image, since the self-checks gave no reason for one.")
+    if not signs.transferred:
+        skipped.append("Transfer of examples made on another model. Name one with --transfer-from.")
+    return skipped

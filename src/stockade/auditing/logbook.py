@@ -1,6 +1,5 @@
 """The record of what a search tried and what it noticed."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -17,11 +16,26 @@ class Effort:
 
 
 @dataclass
+class Signs:
+    """What the self-checks noticed. Numbers are counts of images."""
+
+    checked: bool = False  # whether any image outlasted the first steps, so that there was something to check on
+    repairs: set[str] = field(default_factory=set)  # those of masked gradients that were used
+    rugged: bool = False
+    transferred: bool = False
+    stuck: int = 0  # no gradient step helped
+    masked: int = 0  # given a full gradient-free search, since gradients could not be trusted
+    held_blind: int = 0  # stuck or masked, and never broken
+    flat: int = 0  # those of them whose scores no search moved at all
+    blind_wins: int = 0  # broken by AutoAttack's last, gradient-free stage
+
+
+@dataclass
 class Logbook:
     passes: Passes
     announce: Callable[[str], None] = lambda stage: None
     stages: dict[str, Effort] = field(default_factory=dict)
-    signs: Counter[str] = field(default_factory=Counter)  # for each sign of trouble, the images that it concerns
+    signs: Signs = field(default_factory=Signs)
 
     @contextmanager
     def stage(self, name: str, runs: int) -> Iterator[Effort]:

@@ -16,6 +16,7 @@ from stockade.core.problem import indices, pick, without
 
 RIVALS = 9  # wrong classes for each image, so that the cost does not grow with the class count
 SAFETY = 1.6  # a pair is dropped only if it needs this many times the largest gain that any other has made
+NEAR = 0.02  # and never if it is within this share of the scale
 
 
 class Race:
@@ -61,7 +62,7 @@ class Race:
     def reach(self, level: int) -> float:
         if (self.level == len(self.ladder)).sum() < 6:
             return math.inf
-        return max(SAFETY * float(self.gains(level).max()), 0.02 * self.scale)
+        return max(SAFETY * float(self.gains(level).max()), NEAR * self.scale)
 
     def scout(self, count: int) -> None:
         """Send pairs up the whole ladder: from near the boundary to far from it, at several ranks of rival."""
@@ -71,6 +72,7 @@ class Race:
         wanted = torch.isin(self.images, self.stuck).index_fill_(0, scouts, True)
         for level in range(len(self.ladder)):
             # Pairs that are all but sure to be within reach go along, which saves a second round of small batches.
+            # This guess, a fifth as far at each rung, only ever adds work early. It drops nothing.
             self._promote(level, wanted | (self.gap <= max(2 / 5**level, 0.05) * self.scale))
 
     def finish(self, pairs: Tensor) -> None:

@@ -42,7 +42,7 @@ class DataOptions:
 @Parameter(name="*", group=Group("Search", sort_key=3))
 @dataclass(kw_only=True)
 class SearchOptions:
-    outputs: Literal["logits", "softmax", "log-softmax", "sigmoid"] | None = None
+    outputs: Literal["logits", "softmax", "log-softmax", "sigmoid", "one-hot"] | None = None
     "What the model returns, in place of the guess."
     minutes: float | None = None
     "Stop after this long, and report the search as unfinished."

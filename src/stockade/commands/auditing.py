@@ -72,7 +72,7 @@ def audit(
 
     with examine(model, data, seed, device, options) as examination, ExitStack() as stack:
         sources = [_transfer_source(name, examination, stack) for name in transfer_from]
-        imitate = partial(_imitate, classes=examination.subject.judge.readout.classes, seed=seed)
+        imitate = partial(_imitate, classes=examination.subject.judge.readout.classes, seed=examination.seed)
 
         def search(case: Case) -> None:
             case.transfer_sources, case.imitate = sources, imitate
@@ -82,15 +82,20 @@ def audit(
 
     subject = examination.subject
     report.settings |= {"method": catalogue.spell(searcher), "transfer_from": list(map(describe, transfer_from))}
-    report.not_tried = findings.not_tried(subject, threats[0], log if adaptive else None)
-    if adaptive and report.finished:
-        report.checks += findings.adaptive_checks(log)
-    if standard and report.finished and not subject.judge.random:
-        report.checks += (checks := findings.autoattack_checks(log, report.images))
+    report.not_tried = findings.not_tried(threats[0])
+    signs, classes, searched = log.signs, subject.judge.readout.classes, report.finished and bool(log.stages)
+    survivors = report.curve[0]["robust_correct"] if threats[-1].eps else report.robust_correct
+    if adaptive and searched:
+        report.checks += findings.adaptive_checks(signs)
+        report.warnings += findings.adaptive_warnings(signs, survivors)
+        report.not_tried += findings.skipped_by_adaptive(signs, classes) if survivors else []
+    if standard and searched and not subject.judge.random:
+        report.checks += (checks := findings.autoattack_checks(signs, report.images))
         report.warnings += [str(check["detail"]) for check in checks if check["found"]]
-        report.comparable_with_robustbench = subject.judge.readout.classes >= 4
+        report.comparable_with_robustbench = classes >= 4
     if min_robust is not None:
-        report.min_robust, report.passed = float(min_robust), report.finished and report.robust_accuracy >= min_robust
+        trusted = report.finished and not findings.is_groundless(signs, survivors)
+        report.min_robust, report.passed = float(min_robust), bool(trusted and report.robust_accuracy >= min_robust)
     return examination.conclude(report)
 
 
@@ -130,10 +135,12 @@ def attack(
 
     report.settings |= {"method": catalogue.spell(attacker), "addons": list(map(catalogue.spell, wrappers))}
     report.not_tried = [f"Any attack but {name}. Only an audit is evidence of robustness."]
-    report.not_tried += findings.not_tried(subject, threat, None) if threat.bounded else []
+    report.not_tried += findings.not_tried(threat) if threat.bounded else []
     if aim is not None:
         report.target = report.settings["target"] = aim
         report.target_hits = report.tally.count(report.tally.broken[0] & (report.tally.predictions == aim))
+        aimed = f"it aimed at {examination.images.class_name(aim)}, and got that answer for {report.target_hits:,}"
+        report.finding = f"{report.finding.removesuffix('.')}; {aimed}."
     if needs_eps and report.backward_passes > before.backward:
         report.checks += (checks := findings.attack_checks(before, subject.judge.passes))
         report.warnings += [str(check["detail"]) for check in checks if check["found"] and report.robust_correct]

@@ -31,7 +31,9 @@ def demo(
 
     ordinary = train("small-cnn", data, test_data=test_data, epochs=epochs, seed=seed, device=device)
     before = audit(ordinary.model, test_data, threats, seed=seed, device=device)
-    hardened = train(ordinary.model, data, threats[-1], test_data=test_data, epochs=epochs, seed=seed, device=device)
+    hardened = train(
+        ordinary.model, data, threats[-1], test_data=test_data, epochs=epochs, rate=0.2, seed=seed, device=device
+    )
     after = audit(hardened.model, test_data, threats, seed=seed, device=device)
 
     report = DemoReport(

@@ -14,16 +14,27 @@ from stockade.auditing.evaluation import evaluate
 from stockade.auditing.findings import model_checks
 from stockade.auditing.logbook import Logbook
 from stockade.auditing.search import Case
-from stockade.commands.inputs import ModelName, Naming, check_options, input_settings, open_labelled, open_model
+from stockade.commands.inputs import (
+    ModelName,
+    Naming,
+    check_options,
+    check_seed,
+    input_settings,
+    open_labelled,
+    open_model,
+)
 from stockade.core.borrowing import borrowed, choose_device, isolated
+from stockade.core.classifier import Passes
 from stockade.core.errors import StockadeWarning, require
 from stockade.core.images import Images
 from stockade.core.outputs import OutputKind
 from stockade.core.progress import Deadline
-from stockade.core.subject import Subject
+from stockade.core.subject import Subject, counting
 from stockade.core.threats import Threat
 from stockade.reports.examples import check_png
 from stockade.reports.robustness import RobustnessReport, figures, finding, percent
+
+NEAR_CHANCE = "Clean accuracy is about what guessing gives"
 
 
 class Options(Naming, total=False):
@@ -73,7 +84,7 @@ class Examination:
         chance = 1 / subject.judge.readout.classes
         if report.clean_accuracy <= chance + 0.1 * (1 - chance):
             report.warnings.append(
-                f"Clean accuracy is {percent(report.clean_accuracy)}, about what guessing gives. Check the weights, "
+                f"{NEAR_CHANCE}, at {percent(report.clean_accuracy)}. Check the weights, "
                 "the order of the classes, and that --mean and --std are applied exactly once."
             )
         if not report.finished:
@@ -99,11 +110,12 @@ def examine(
     started, deadline = time.perf_counter(), Deadline.after(options.get("minutes"))
     check_options(options, Options)
     RobustnessReport.check_destination(options.get("out"), options.get("force", False))
-    device = choose_device(device)
+    seed, device = check_seed(seed), choose_device(device)
     with isolated(seed, device):
         opened = open_model(model, options)
         with borrowed(opened, device) as module:
-            images = open_labelled(data, options, seed, opened.card, module)
+            with counting(module, reading := Passes()):
+                images = open_labelled(data, options, seed, opened.card, module)
             if options.get("png"):
                 check_png(images.shape[0])
             settings = input_settings(model, opened, data, images, options)
@@ -115,7 +127,7 @@ def examine(
                 batch_size=options.get("batch_size"),
                 tuning=options.get("tune", True),
             )
-            subject.judge.passes.forward += 2  # the pass that counted the classes
+            subject.judge.passes.forward += reading.forward
             names, classes = images.class_names, subject.judge.readout.classes
             require(
                 names is None or len(names) == classes,

@@ -4,6 +4,7 @@ import platform
 from collections.abc import Sequence
 from dataclasses import asdict
 from itertools import chain
+from numbers import Integral
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -31,7 +32,7 @@ class Naming(TypedDict, total=False):
     std: PerChannel | None
     logits: str | int | None
     classes: str | Path | Sequence[str] | None
-    size: tuple[int, int] | None
+    size: int | tuple[int, int] | None
     limit: int | None
     first: int | None
 
@@ -39,6 +40,12 @@ class Naming(TypedDict, total=False):
 def check_options(options: Naming, known: type) -> None:
     unknown = sorted(options.keys() - known.__annotations__.keys())
     require(not unknown, f"There is no option {', '.join(unknown)}. Check the spelling.")
+
+
+def check_seed(seed: object) -> int:
+    if not isinstance(seed, Integral):
+        raise InputError(f"The seed must be a whole number, not {seed!r}.")
+    return int(seed)
 
 
 def open_model(model: ModelName, naming: Naming, fresh_for: Task | None = None) -> Model:
@@ -55,6 +62,8 @@ def open_labelled(data: object, naming: Naming, seed: int, card: Card | None, mo
         return max(count_outputs(model, torch.full((2, *shape), 0.5, device=device)), 2)
 
     options: dict[str, Any] = {name: naming.get(name) for name in ("classes", "size", "limit", "first")}
+    if isinstance(options["size"], Integral):
+        options["size"] = (options["size"],) * 2
     images = read_images(data, card=card, seed=seed, count_classes=None if model is None else count_classes, **options)
     require(
         images.labels is not None,

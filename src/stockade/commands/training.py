@@ -1,20 +1,22 @@
 """`train`."""
 
-import copy
 import time
 import warnings
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Unpack
 
+import numpy as np
 import torch
 
 from stockade import zoo
 from stockade.commands.auditing import audit
+from stockade.commands.examination import NEAR_CHANCE
 from stockade.commands.inputs import (
     ModelName,
     Naming,
     check_options,
+    check_seed,
     check_threat,
     describe,
     input_settings,
@@ -22,7 +24,8 @@ from stockade.commands.inputs import (
     open_model,
 )
 from stockade.core import catalogue
-from stockade.core.borrowing import choose_device, isolated
+from stockade.core.borrowing import choose_device, copy_of, isolated
+from stockade.core.classifier import Classifier
 from stockade.core.errors import StockadeWarning, require
 from stockade.core.images import Images
 from stockade.core.model import Framing, Model
@@ -70,11 +73,11 @@ def train(
     if norms or threat is not None:
         threat = check_threat(threat, norms or ("linf", "l2", "l1"), catalogue.id_of(objective))
     changes: dict[str, Any] = {"epochs": epochs, "batch_size": batch_size, "rate": rate, "augment": augment}
-    recipe = getattr(objective, "recipe", Recipe())
-    recipe = replace(recipe, **{name: value for name, value in changes.items() if value is not None})
+    changes = {name: np.asarray(value).item() for name, value in changes.items() if value is not None}
+    recipe = replace(getattr(objective, "recipe", Recipe()), **changes)
     check_options(naming, Naming)
     TrainReport.check_destination(out, force)
-    model, device = "small-cnn" if model is None else model, choose_device(device)
+    model, seed, device = "small-cnn" if model is None else model, check_seed(seed), choose_device(device)
 
     with isolated(seed, device):
         trainee, images = _open(model, data, naming, seed, device)
@@ -84,6 +87,9 @@ def train(
             images, held_out = _split(images, seed)
         else:
             held_out = open_labelled(test_data, {"limit": _AUDITED}, seed, trainee.card, trainee)
+        if rate is None and _knows_the_task(trainee, images, device):
+            recipe = replace(recipe, rate=recipe.rate / 10)
+            notes.append(f"The model is trained already, so the rate was lowered to {recipe.rate:g}.")
         # The threat goes to the loop only if it is trained against: an ordinary model has no robustness to lose.
         history = fit(trainee, images, objective, threat if norms else None, recipe, seed=seed, device=device)
 
@@ -93,13 +99,19 @@ def train(
     }
     how |= {"recipe": asdict(recipe), "seed": seed}
     trainee.card = replace(trainee.card, history=how, notes=())
-    closing = audit(trainee, held_out, threat or Linf(0), seed=seed, device=device)
-    stopped = [f"{history.stopped} The weights of epoch {len(history.epochs)} were kept."] if history.stopped else []
+    with warnings.catch_warnings(action="ignore", category=StockadeWarning):
+        closing = audit(trainee, held_out, threat or Linf(0), seed=seed, device=device)
+    doubts = [warning for warning in closing.warnings if not warning.startswith(NEAR_CHANCE)]
+    if doubts != closing.warnings:
+        doubts.append("The model learned next to nothing. Lower --rate or --eps, or raise --epochs.")
+    if history.stopped:
+        kept = f"weights of epoch {len(history.epochs)}" if history.epochs else "starting weights"
+        doubts.append(f"{history.stopped} The {kept} were kept. A lower --rate may help.")
     accuracy = f"The model gets {percent(closing.clean_accuracy)} of {closing.images:,} held-out images right."
     report = TrainReport(
         command="train",
         finding=accuracy if threat is None else closing.finding,
-        warnings=stopped + closing.warnings,
+        warnings=doubts,
         notes=notes,
         seconds=time.perf_counter() - started,
         settings=settings | how | {"test_data": describe(test_data), "device": str(device)},
@@ -112,7 +124,7 @@ def train(
     )
     if out is not None:
         report.save(out, force=force)
-    for warning in stopped:
+    for warning in doubts:
         warnings.warn(warning, StockadeWarning, stacklevel=2)
     return report
 
@@ -127,7 +139,7 @@ def _open(name: ModelName, data: object, naming: Naming, seed: int, device: torc
         require(classes <= 100_000, f"The labels go up to {classes - 1}. Number the classes from 0, without gaps.")
         model = open_model(name, naming, Task(images.shape, classes)).to(device)
     else:
-        model = copy.deepcopy(open_model(name, naming)).to(device).float().eval()
+        model = copy_of(open_model(name, naming)).to(device).float().eval()
         if not any(weight.requires_grad for weight in model.parameters()):
             model.requires_grad_()
         images = open_labelled(data, naming, seed, model.card, model)
@@ -140,6 +152,16 @@ def _open(name: ModelName, data: object, naming: Naming, seed: int, device: torc
     framing = replace(model.card.framing or Framing(size=(0, 0)), size=(images.shape[1], images.shape[2]))
     model.card = replace(model.card, channels=images.shape[0], framing=framing, class_names=images.class_names)
     return model, images
+
+
+@torch.no_grad()
+def _knows_the_task(model: Model, images: Images, device: torch.device) -> bool:
+    """Whether it does clearly better, on a sample, than always naming the commonest class."""
+    sample = images[:: max(1, len(images) // 64)]
+    assert sample.labels is not None
+    answers = Classifier(model.eval(), batch_size=8)(sample.pixels(device)).argmax(1).cpu()
+    guessing = sample.labels.bincount().max() / len(sample)
+    return bool((answers == sample.labels).float().mean() > guessing + (1 - guessing) / 4)
 
 
 def _split(images: Images, seed: int) -> tuple[Images, Images]:

@@ -5,7 +5,7 @@ import pickle
 import random
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -58,17 +58,38 @@ def isolated(seed: int, device: torch.device) -> Iterator[None]:
             stack.enter_context(torch.cuda.device(device))
             torch.cuda.manual_seed(seed % 2**63)
 
+        # cuDNN's default keeps only 10 bits. Its older switch must agree with the newer ones, or reading it raises.
         backends: Any = torch.backends
-        for backend in (backends.cudnn.conv, backends.cuda.matmul, backends.mkldnn.conv, backends.mkldnn.matmul):
-            stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
-            backend.fp32_precision = "ieee"  # cuDNN's default keeps only 10 bits
+        cudnn = backends.cudnn
+        switches = cudnn.conv, cudnn.rnn, backends.mkldnn.conv, backends.mkldnn.matmul, backends.cuda.matmul
+        for switch in switches:
+            stack.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+        stack.callback(setattr, cudnn, "allow_tf32", cudnn.conv.fp32_precision == "tf32")
+        cudnn.allow_tf32 = False
+        for switch in switches:
+            switch.fp32_precision = "ieee"
         yield
+
+
+def copy_of(module: Module, shared: dict[int, Any] | None = None) -> Module:
+    """A deep copy, even of layers that cache a computed weight. `shared` gives stand-ins for objects, by id."""
+    cached = (value for layer in module.modules() for value in vars(layer).values() if isinstance(value, torch.Tensor))
+    return copy.deepcopy(module, {id(value): value.detach() for value in cached if not value.is_leaf} | (shared or {}))
+
+
+def _set_modes(modes: list[tuple[nn.Module, bool]]) -> None:
+    """Parents come first. It calls `train`, since some layers do more there than set a flag."""
+    for layer, training in modes:
+        if layer.training != training:
+            with suppress(NotImplementedError):  # an exported program has its mode built in
+                layer.train(training)
+            layer.training = training
 
 
 @contextmanager
 def borrowed(module: Module, device: torch.device) -> Iterator[Module]:
     """The module in eval mode, in float32 and on the device: itself where possible, or else a copy."""
-    modes = [(layer, layer.training) for layer in module.modules()]
+    modes = [(layer, layer.training) for layer in module.modules() if hasattr(layer, "training")]
     buffers = [
         (layer, name, buffer, buffer.clone())
         for layer in module.modules()
@@ -81,11 +102,10 @@ def borrowed(module: Module, device: torch.device) -> Iterator[Module]:
         for tensor in chain(module.parameters(), module.buffers())
     )
     try:
-        module.eval()
-        yield module if fits else copy.deepcopy(module).to(device).float()
+        _set_modes([(layer, False) for layer, _ in modes])
+        yield module if fits else copy_of(module).to(device).float()
     finally:
-        for layer, training in modes:
-            layer.training = training
+        _set_modes(modes)
         # Some layers, such as quantisation observers, update their buffers even in eval mode.
         for layer, name, buffer, values in buffers:
             if getattr(layer, name) is not buffer:

@@ -44,7 +44,7 @@ class Model(nn.Module):
     def __init__(self, network: nn.Module, card: Card | None = None) -> None:
         super().__init__()
         self.network, self.card = network, card or Card()
-        self.training = network.training
+        self.training = getattr(network, "training", False)  # frozen TorchScript has no mode
         device = next(network.parameters(), torch.empty(0)).device
         for name, values in (("mean", self.card.mean), ("std", self.card.std)):
             buffer = None if values is None else torch.tensor(values, dtype=torch.float32, device=device).view(-1, 1, 1)

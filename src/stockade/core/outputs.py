@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from stockade.core.errors import require
 from stockade.core.threats import TINY
 
-OutputKind = Literal["logits", "softmax", "log-softmax", "sigmoid"]
+OutputKind = Literal["logits", "softmax", "log-softmax", "sigmoid", "one-hot"]
 Forward = Callable[[Tensor], Tensor]
 
 _SQUASHES: dict[str, OutputKind] = {
@@ -19,11 +19,12 @@ _SQUASHES: dict[str, OutputKind] = {
     "special_softmax": "softmax",
     "sigmoid": "sigmoid",
     "special_expit": "sigmoid",
+    "argmax": "one-hot",
 }
 
 
 class _SquashWatcher(TorchFunctionMode):
-    """Remembers the last softmax or sigmoid that ran, and what went into it."""
+    """Remembers the last softmax, sigmoid or argmax that ran, and what went into it."""
 
     last: tuple[OutputKind, Tensor, Tensor] | None = None
 
@@ -35,18 +36,29 @@ class _SquashWatcher(TorchFunctionMode):
 
 
 def _watch(forward: Forward, pixels: Tensor) -> tuple[Tensor, OutputKind | None, Tensor | None]:
-    """The output and, if it is a softmax or sigmoid or the logarithm of a softmax, its kind and its input."""
+    """The output and, if it is just a squashed form of some logits that the model computed, its kind and those."""
     with _SquashWatcher() as watcher:
         output = _rows(forward(pixels), len(pixels))
-    if watcher.last is not None and watcher.last[2].numel() == output.numel():
-        kind, before, after = watcher.last
-        after = after.detach().reshape(output.shape).float()
-        if kind == "softmax" and ((after.sum(1) - 1).abs() > 0.02).any():  # over some other dimension
-            return output, None, None
-        if torch.equal(after, output):
-            return output, kind, _rows(before, len(pixels))
-        if kind == "softmax" and torch.allclose(after, output.detach().exp(), atol=1e-5):
-            return output, "log-softmax", _rows(before, len(pixels))
+    if watcher.last is None or watcher.last[1].numel() % len(pixels):
+        return output, None, None
+    kind, before, after = watcher.last
+    before, values = _rows(before, len(pixels)), output.detach()
+    if kind == "one-hot":
+        if before.shape == output.shape:
+            chosen = torch.zeros_like(values).scatter_(1, before.argmax(1, keepdim=True), 1)
+            if torch.equal(chosen, (values > values.amin(1, keepdim=True)).float()):
+                return output, kind, before
+        return output, None, None
+    after = _rows(after.detach(), len(pixels))
+    if kind == "sigmoid" and (after.shape[1], output.shape[1]) == (1, 2):  # the two columns are 1 - p and p
+        for order in ([0, 1], [1, 0]):
+            if torch.equal(torch.cat([1 - after, after], 1)[:, order], values):
+                return output, "softmax", torch.cat([torch.zeros_like(before), before], 1)[:, order]
+    if after.shape == output.shape and (kind == "sigmoid" or ((after.sum(1) - 1).abs() < 0.02).all()):
+        if torch.equal(after, values):
+            return output, kind, before
+        if kind == "softmax" and torch.allclose(after, values.exp(), atol=1e-5):
+            return output, "log-softmax", before
     return output, None, None
 
 
@@ -60,6 +72,8 @@ class Readout:
 
     kind: OutputKind
     outputs: int
+    intercepted: bool = False  # whether the logits can be had from inside the model
+    ruled_out: tuple[int, ...] = ()  # classes that the model masks with a huge negative constant
 
     @property
     def classes(self) -> int:
@@ -70,14 +84,14 @@ class Readout:
         """Look at the model's last operation and, failing that, at its values. A given `kind` is only checked."""
         kinds = get_args(OutputKind)
         require(kind is None or kind in kinds, f"outputs must be one of {', '.join(kinds)}, not {kind!r}.")
-        output, seen, _ = _watch(forward, probe)
+        output, seen, before = _watch(forward, probe)
         require(
             output.shape[1] > 1 or seen in (None, "sigmoid"),
             "The model takes a softmax over a single output, which says nothing. Remove it, or use a sigmoid.",
         )
         in_unit_range = bool(((output >= 0) & (output <= 1)).all())
         if kind is not None:
-            fits = in_unit_range or kind in ("logits", "log-softmax")
+            fits = in_unit_range or kind not in ("softmax", "sigmoid")
             require(fits, f"The model's outputs leave [0, 1], so they are not from a {kind}. Leave out --outputs.")
         elif seen is not None:
             kind = seen
@@ -93,7 +107,9 @@ class Readout:
             kind = "softmax"
         else:
             kind = "log-softmax" if _sums_to_one(output.exp()) else "logits"
-        return cls(kind, output.shape[1])
+        logits = output if before is None or kind == "logits" else before
+        masked = ((logits == logits[0]) & (logits <= -1e4)).all(0) & (logits.shape[1] > 2)
+        return cls(kind, output.shape[1], before is not None, tuple(masked.nonzero().flatten().tolist()))
 
     def logits(self, forward: Forward, pixels: Tensor) -> Tensor:
         """The logits from before the final squash, which rounds confident answers to exactly 0 and 1."""
@@ -102,6 +118,10 @@ class Readout:
         else:
             output, _, before = _watch(forward, pixels)
             logits = self._undo(output) if before is None else before
+        if self.ruled_out:  # just below the rest, or their size would swamp every tolerance
+            places = torch.tensor(self.ruled_out, device=logits.device)
+            lowest = logits.detach().index_fill(1, places, torch.inf).amin(1, keepdim=True)
+            logits = logits.index_copy(1, places, (lowest - 1).expand(-1, len(places)))
         return torch.cat([torch.zeros_like(logits), logits], 1) if self.outputs == 1 else logits
 
     def predictions(self, output: Tensor, count: int) -> Tensor:
@@ -115,7 +135,7 @@ class Readout:
         if self.kind == "log-softmax":
             return output.clamp_min(-1e4)
         logarithm = output.clamp_min(TINY).log()
-        return logarithm if self.kind == "softmax" else logarithm - (1 - output).clamp_min(2**-25).log()
+        return logarithm - (1 - output).clamp_min(2**-25).log() if self.kind == "sigmoid" else logarithm
 
 
 def _sums_to_one(rows: Tensor) -> bool:

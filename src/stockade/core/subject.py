@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from stockade.core.borrowing import random_state
 from stockade.core.classifier import Classifier, Passes
@@ -39,33 +40,61 @@ class Subject:
         require(batch_size is None or batch_size > 0, f"batch size must be at least 1, not {batch_size}.")
         passes = Passes()
         pair = images[torch.tensor([0, len(images) - 1])].pixels(device)
-        count_outputs(module, pair)
-        anatomy, gradient_error = _anatomy(module, pair)
-        passes.forward += 2 * len(pair)
-        passes.backward += len(pair)
+        with counting(module, passes):
+            count_outputs(module, pair)
+            anatomy, gradient_error = _anatomy(module, pair)
+            passes.backward += len(pair)
+            wrap = partial(_in_pairs, passes) if _fails_on_one(module, pair) else lambda forward: forward
 
-        natural_size = anatomy.batch_size(pair)
-        batch_size = batch_size or natural_size
-        # The same probe at any batch size, so that the same conclusions follow.
-        spread = torch.linspace(0, len(images) - 1, min(max(natural_size // 4, 2), 16 if pair.is_cpu else 256))
-        probe = images[spread.long()].pixels(device)
-        with torch.no_grad():
-            readout = Readout.detect(lambda pixels: module(pixels.clone()), probe, outputs)
-        passes.forward += len(probe)
+            natural_size = anatomy.batch_size(pair)
+            # The same probe at any batch size, so that the same conclusions follow.
+            spread = torch.linspace(0, len(images) - 1, min(max(natural_size // 4, 2), 16 if pair.is_cpu else 256))
+            probe = images[spread.long()].pixels(device)
+            with torch.no_grad():  # with a negative too, so that a set of one image gives more than one answer
+                readout = Readout.detect(module, torch.cat([probe, 1 - probe[:1]]), outputs)
 
         def read(forward: Forward) -> Forward:
-            logits = partial(readout.logits, forward)
+            logits = partial(readout.logits, wrap(forward))
             return logits if gradient_error is None else torch.no_grad()(lambda pixels: logits(pixels.detach()))
 
-        original = Classifier(read(module), batch_size, passes)
+        original = Classifier(read(module), int(batch_size or natural_size), passes)
         original = replace(original, random=_is_random(replace(original, batch_size=len(probe)), probe))
         tuned, levers = tune(module, anatomy, original, read, probe) if tuning else (original, ())
-        return cls(Judge(module, readout, batch_size, passes, original.random), original, tuned, levers, gradient_error)
+        judge = Judge(wrap(module), readout, original.batch_size, passes, original.random)
+        return cls(judge, original, tuned, levers, gradient_error)
 
     def until(self, deadline: Deadline) -> "Subject":
         """The same, with searches cut off at the deadline. The judge is never cut off."""
         original, tuned = (replace(model, deadline=deadline) for model in (self.original, self.tuned))
         return replace(self, original=original, tuned=tuned)
+
+
+def counting(module: nn.Module, passes: Passes) -> RemovableHandle:
+    """Count the passes made directly on `module`, until the end of the `with` block."""
+
+    def count(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        passes.forward += len(inputs[0])
+
+    return module.register_forward_pre_hook(count)
+
+
+@torch.no_grad()
+def _fails_on_one(module: nn.Module, pair: Tensor) -> bool:
+    try:
+        module(pair[:1].clone())
+    except Exception:  # as a rule, a `squeeze` that takes the batch dimension with it
+        return True
+    return False
+
+
+def _in_pairs(passes: Passes, forward: Forward) -> Forward:
+    def padded(pixels: Tensor) -> Tensor:
+        if len(pixels) > 1:
+            return forward(pixels)
+        passes.forward += 1
+        return forward(torch.cat([pixels, pixels]))[:1]
+
+    return padded
 
 
 @torch.no_grad()
@@ -79,7 +108,7 @@ def count_outputs(module: nn.Module, pixels: Tensor) -> int:
         shape = " x ".join(map(str, pixels.shape[1:]))
         raise InputError(
             f"The model failed on images of {shape} (channels x height x width), with {first_line(error)}. "
-            "Check that the data fits the model; --size resizes it."
+            "It must take a batch of such float32 images; --size resizes them."
         ) from error
     require(
         output.is_floating_point() and output.shape[:1] == pixels.shape[:1] and output.squeeze().ndim <= 2,
@@ -100,7 +129,7 @@ def _is_random(model: Classifier, probe: Tensor) -> bool:
     state = random_state(probe.device)
     first = model(probe)
     # A layer such as a random flip of the whole batch often draws the same twice, so a known drawer gets many tries.
-    repeats = 3 if random_state(probe.device) == state else 40
+    repeats = 2 if random_state(probe.device) == state else 40
     require(
         not first.isnan().any(),
         "The model returns NaN for clean images. Check its weights, and the mean and std that it is given.",

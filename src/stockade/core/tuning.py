@@ -1,10 +1,9 @@
 """The tuned copy of a model: the same function, faster. Search on the copy; judge on the original."""
 
-import copy
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -15,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from stockade.core.borrowing import copy_of
 from stockade.core.classifier import Classifier, Slope
 from stockade.core.layers import Affine, Convolution, Dense
 from stockade.core.outputs import Forward
@@ -102,7 +102,7 @@ class _ViewAsReshape(TorchFunctionMode):
 def tuned_copy(module: nn.Module, anatomy: Anatomy, dtype: torch.dtype, reshape: bool = False) -> Forward:
     """A frozen copy with batch norms folded and channels last. It shares the weights that it does not change."""
     shared = {id(weight): nn.Parameter(weight.detach(), requires_grad=False) for weight in module.parameters()}
-    twin = copy.deepcopy(module, shared)
+    twin = copy_of(module, shared)
     layers = dict(twin.named_modules())
     for name, layer in layers.items():
         # Only `forward` is replaced, so code that reads a layer's attributes still finds them.
@@ -140,34 +140,40 @@ def tune(
     `read` turns a module's forward pass into one that gives logits.
     """
     heavy = anatomy.multiply_adds >= _HEAVY
-    expected = _probe(original, probe)
+    expected, seconds = _trial(original, probe, heavy)
 
-    def agreeing(dtype: torch.dtype, logit_error: float, alignment: float) -> Iterator[Classifier]:
+    def attempt(dtype: torch.dtype, logit_error: float, alignment: float) -> tuple[Classifier, float] | None:
         for reshape in (False, True):
             try:
                 candidate = replace(original, forward=read(tuned_copy(module, anatomy, dtype, reshape)))
-                if _agrees(_probe(candidate, probe), expected, logit_error, alignment):
-                    yield candidate
-                return
+                found, taken = _trial(candidate, probe, heavy)
             except Exception:  # any model may reject any lever; the original always works
                 continue
+            # A lever gets the benefit of a near tie, so that jitter does not change the choice from run to run.
+            good = _agrees(found, expected, logit_error, alignment) and taken <= 1.3 * seconds
+            return (candidate, taken) if good else None
+        return None
 
-    exact, levers = original, list[str]()
-    seconds = _seconds(original, probe) if heavy else 0.0
-    # Each lever gets the benefit of a near tie, so that jitter does not change the choice from run to run.
-    for candidate in agreeing(torch.float32, 1e-4, 0.99):
-        if (taken := _seconds(candidate, probe) if heavy else 0.0) <= 1.3 * seconds:
-            exact, seconds = candidate, taken
-            levers += ["channels last", "folded batch norm"] if anatomy.folds else ["channels last"]
-    for candidate in agreeing(torch.bfloat16, 0.05, 0.9) if heavy else ():
-        if _seconds(candidate, probe) <= 1.3 * seconds:
-            return replace(exact, rough_forward=candidate.forward), (*levers, "bfloat16")
-    return exact, tuple(levers)
+    tuned, levers = original, list[str]()
+    if exact := attempt(torch.float32, 1e-4, 0.99):
+        tuned, seconds = exact
+        levers += ["channels last", "folded batch norm"] if anatomy.folds else ["channels last"]
+    # An undefended network's gradient is so chaotic that any rounding turns it by 30 degrees, and it still serves.
+    if heavy and (rough := attempt(torch.bfloat16, 0.05, 0.7)):
+        return replace(tuned, rough_forward=rough[0].forward), (*levers, "bfloat16")
+    return tuned, tuple(levers)
 
 
-def _probe(model: Classifier, probe: Tensor) -> Slope:
-    with torch.random.fork_rng([probe.device] if probe.is_cuda else []):  # a random model draws alike every time
-        return model.slope(probe, lambda logits, _: logits[:, 1] - logits[:, 0])
+def _trial(model: Classifier, probe: Tensor, timed: bool) -> tuple[Slope, float]:
+    """One pass and, if `timed`, its seconds: the best of three, or of fewer where they are long enough to trust."""
+    timings = list[float]()
+    while not timings or (timed and len(timings) < 3 and sum(timings) < 0.4):
+        start = time.perf_counter()
+        with torch.random.fork_rng([probe.device] if probe.is_cuda else []):  # a random model draws alike every time
+            slope = model.slope(probe, lambda logits, _: logits[:, 1] - logits[:, 0])
+        slope.gradient.sum().item()  # waits for a GPU
+        timings.append(time.perf_counter() - start)
+    return slope, min(timings) if timed else 0.0
 
 
 def _agrees(found: Slope, expected: Slope, logit_error: float, alignment: float) -> bool:
@@ -178,13 +184,3 @@ def _agrees(found: Slope, expected: Slope, logit_error: float, alignment: float)
         return True
     gradients = found.gradient.double().flatten(), expected.gradient.double().flatten()
     return bool(F.cosine_similarity(*gradients, dim=0, eps=1e-200) >= alignment)
-
-
-def _seconds(model: Classifier, probe: Tensor) -> float:
-    """The time of a warm pass: the better of two, unless one is long enough to trust."""
-    timings = list[float]()
-    while len(timings) < 2 and sum(timings) < 0.1:
-        start = time.perf_counter()
-        _probe(model, probe).loss.sum().item()  # waits for a GPU
-        timings.append(time.perf_counter() - start)
-    return min(timings)

@@ -67,7 +67,7 @@ class Report:
         """Write report.json, report.html and the other results. Files of other names in the folder are left alone."""
         self.check_destination(out, force)
         folder = Path(out).expanduser()
-        text = json.dumps(self.to_dict(), indent=2, allow_nan=False) + "\n"
+        text = json.dumps(self.to_dict(), indent=2, allow_nan=False, default=lambda number: number.item()) + "\n"
         writers: Writers = {
             **self.writers(),
             "report.html": lambda path: path.write_text(self.to_html(), encoding="utf-8", errors="replace"),

@@ -55,7 +55,9 @@ def fit(
         return Problem(chosen.pixels(device), chosen.labels.to(device), budget, noise[positions])
 
     watched = batch_at(torch.randperm(len(images), generator=order)[:256])
-    history, good_weights, seconds, step = History(), None, 0.0, 0
+    # The starting weights count as good, so that a trained model never comes back ruined.
+    good_weights, history, seconds, step = copy.deepcopy(model.state_dict()), History(), 0.0, 0
+    best = 0.0 if threat is None else _accuracy_under_attack(model.eval(), watched)
     with progress("Training", recipe.epochs * batches) as show:
         for epoch in range(1, recipe.epochs + 1):
             model.train()
@@ -79,17 +81,17 @@ def fit(
 
             model.eval()
             if not (math.isfinite(record["loss"]) and all(weight.isfinite().all() for weight in model.parameters())):
-                require(good_weights, "The loss became NaN or infinite in the first epoch. Lower --rate.")
+                require(epoch > 1, "The loss became NaN or infinite in the first epoch. Lower --rate.")
                 history.stopped = f"The loss became NaN or infinite in epoch {epoch}."
                 break
             if threat is not None:
                 record["pgd_accuracy"] = _accuracy_under_attack(model, watched)
-                if any(earlier["pgd_accuracy"] - record["pgd_accuracy"] > _COLLAPSE for earlier in history.epochs):
+                best = max(best, record["pgd_accuracy"])
+                if best - record["pgd_accuracy"] > _COLLAPSE:
                     history.stopped = f"Robustness collapsed in epoch {epoch}."
                     break
             history.epochs.append(record)
             good_weights = copy.deepcopy(model.state_dict())
-    assert good_weights is not None
     model.load_state_dict(good_weights)
     model.zero_grad()
     return history
