@@ -27,6 +27,14 @@ def test_fgsm_takes_one_exact_step():
     assert run(Fgsm(), network, at_centre(Linf(0.9))).flatten().tolist() == [0, 1, 0.5, 0.5]
 
 
+def test_one_full_step_of_bim_is_fgsm():
+    network = small_cnn()
+    problem = Problem.of(*labelled_by(network), Linf(0.05))
+    assert torch.equal(
+        run(Bim(steps=1, step_size=0.05, stop_early=False), network, problem), run(Fgsm(), network, problem)
+    )
+
+
 def test_bim_projects_around_the_clean_image_and_can_stop_early():
     problem = at_centre(Linf(0.1))
     whole = run(Bim(steps=10, step_size=0.03, stop_early=False), model_a(), problem)

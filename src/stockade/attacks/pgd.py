@@ -39,7 +39,8 @@ class Fgsm:
     norms: ClassVar = ("linf", "l2")
 
     def perturb(self, model: Classifier, problem: Problem) -> Tensor:
-        return Bim(steps=1, step_size=problem.threat.eps, stop_early=False).perturb(model, problem)
+        rule = fixed_steps(problem.threat.eps)
+        return ascend(model, problem, problem.clean, losses.cross_entropy(problem), rule, 1, keep="last").point
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,8 +59,7 @@ class Bim:
     norms: ClassVar = ("linf", "l2")
 
     def __post_init__(self) -> None:
-        require_positive(self, "steps")
-        require_positive(self, "step_size", or_zero=True)
+        require_positive(self, "steps", "step_size")
 
     def perturb(self, model: Classifier, problem: Problem) -> Tensor:
         eps = problem.threat.eps
@@ -71,9 +71,10 @@ class Bim:
         if self.least_likely:
             require(problem.targets is None, "bim: least_likely chooses the target itself. Leave out --target.")
             aim = Problem(problem.clean, problem.labels, problem.threat, problem.noise, model(problem.clean).argmin(1))
-        rule = fixed_steps(size if self.step_size is None else self.step_size)
+        rule = fixed_steps(self.step_size or size)
         keep: Keep = "first-success" if self.stop_early else "last"
-        return ascend(model, aim, aim.clean, losses.cross_entropy(aim), rule, self.steps or steps, keep=keep).point
+        loss = losses.cross_entropy(aim)
+        return ascend(model, aim, aim.clean, loss, rule, self.steps or steps, keep=keep, guide=model.rough).point
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,7 +100,8 @@ class MiFgsm:
             momentum = walk.memory["momentum"] = self.decay * walk.memory.get("momentum", 0) + unit(walk.gradient, 1)
             return walk.problem.project(walk.point.add(problem.threat.direction(momentum), alpha=size))
 
-        return ascend(model, problem, problem.clean, losses.cross_entropy(problem), rule, self.steps, keep="last").point
+        loss = losses.cross_entropy(problem)
+        return ascend(model.rough, problem, problem.clean, loss, rule, self.steps, keep="last").point
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,5 @@
-"""Fixed lists of named attacks, each run on the images that the ones before it left standing."""
+"""AutoAttack: four named attacks, each run on the images that the ones before it left standing."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -11,24 +10,16 @@ from stockade.attacks.ascent import Found
 from stockade.attacks.fab import Fab
 from stockade.attacks.square import Square
 from stockade.auditing.search import Case, score
-from stockade.core.catalogue import id_of
-from stockade.core.errors import require
+from stockade.auditing.single import wrapped
 from stockade.core.problem import Attack
 
 
-def run_attack(case: Case, stage: str, attack: Attack, addons: Sequence[AttackAddon] = ()) -> None:
-    model = case.subject.tuned
-    for addon in addons:
-        model = addon.wrap(model, case.problem)
+def _run(case: Case, stage: str, attack: Attack, *addons: AttackAddon) -> None:
+    model = wrapped(case, addons)
 
     def search(rows: Tensor) -> Found:
         problem = case.problem[rows]
-        points = attack.perturb(model, problem)
-        require(
-            isinstance(points, Tensor) and points.shape == problem.clean.shape,
-            f"{id_of(attack)}.perturb must return a tensor of the same shape as problem.clean.",
-        )
-        return score(case.subject.original, problem, points.detach().to(problem.clean))
+        return score(case.subject.original, problem, attack.perturb(model, problem))
 
     case.attempt(stage, case.standing, search)
 
@@ -43,13 +34,13 @@ class AutoAttack:
 
     def search(self, case: Case) -> None:
         if case.subject.original.random:
-            run_attack(case, "APGD on cross-entropy, averaged over draws", Apgd(), [Eot()])
-            run_attack(case, "APGD on the DLR loss, averaged over draws", Apgd(loss="dlr"), [Eot()])
+            _run(case, "APGD on cross-entropy, averaged over draws", Apgd(), Eot())
+            _run(case, "APGD on the DLR loss, averaged over draws", Apgd(loss="dlr"), Eot())
             return
         sparse = case.problem.threat.norm == "l1"
-        run_attack(case, "APGD on cross-entropy", Apgd(restarts=5 if sparse else 1))
-        run_attack(case, "APGD towards each wrong class", Apgd(loss="dlr", targets=5 if sparse else 9))
-        run_attack(case, "FAB towards each wrong class", Fab(targets=9))
+        _run(case, "APGD on cross-entropy", Apgd(restarts=5 if sparse else 1))
+        _run(case, "APGD towards each wrong class", Apgd(loss="dlr", targets=5 if sparse else 9))
+        _run(case, "FAB towards each wrong class", Fab(targets=9))
         before = len(case.standing)
-        run_attack(case, "Gradient-free search (Square)", Square(rescale=False))
+        _run(case, "Gradient-free search (Square)", Square(rescale=False))
         case.log.signs.blind_wins += before - len(case.standing)

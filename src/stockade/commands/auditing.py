@@ -13,8 +13,9 @@ from stockade import zoo
 from stockade.attacks.addons import AttackAddon
 from stockade.auditing import findings
 from stockade.auditing.adaptive import Adaptive
-from stockade.auditing.autoattack import AutoAttack, run_attack
+from stockade.auditing.autoattack import AutoAttack
 from stockade.auditing.search import Case, Search
+from stockade.auditing.single import run_attack
 from stockade.commands.examination import Examination, Options, examine
 from stockade.commands.inputs import ModelName, check_threat, describe
 from stockade.core import catalogue
@@ -129,11 +130,13 @@ def attack(
     with examine(model, data, seed, device, options) as examination:
         subject = examination.subject
         aim = None if target is None else _class_index(target, examination)
-        search = partial(run_attack, stage=name, attack=attacker, addons=wrappers)
+        search = partial(run_attack, attack=attacker, addons=wrappers)
         before = replace(subject.judge.passes)
         report, _ = examination.run([threat], search, name, aim)
 
     report.settings |= {"method": catalogue.spell(attacker), "addons": list(map(catalogue.spell, wrappers))}
+    for stage in report.tried:
+        stage["broken"] = report.clean_correct - report.robust_correct
     report.not_tried = [f"Any attack but {name}. Only an audit is evidence of robustness."]
     report.not_tried += findings.not_tried(threat) if threat.bounded else []
     if aim is not None:
