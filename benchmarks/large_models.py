@@ -65,7 +65,7 @@ def main() -> None:
         for case in (
             (RESNET, everything, 90, "4/255"),
             (RESNET, everything, 900, "4/255"),
-            (RESNET, everything, 90, "0.25/255"),
+            (RESNET, everything, 24, "0.25/255"),
             (VIT, everything, 24, "4/255"),
             (str(small_model), five, 24, "4/255"),
         ):

@@ -39,8 +39,8 @@ class Fgsm:
     norms: ClassVar = ("linf", "l2")
 
     def perturb(self, model: Classifier, problem: Problem) -> Tensor:
-        rule = fixed_steps(problem.threat.eps)
-        return ascend(model, problem, problem.clean, losses.cross_entropy(problem), rule, 1, keep="last").point
+        loss, rule = losses.cross_entropy(problem), fixed_steps(problem.threat.eps)
+        return ascend(model.rough, problem, problem.clean, loss, rule, 1, keep="last").point
 
 
 @dataclass(frozen=True, kw_only=True)
