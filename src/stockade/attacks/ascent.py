@@ -50,13 +50,14 @@ class Walk:
     problem: Problem
     point: Tensor
     step: int = 0
+    logits: Tensor = field(init=False)
     loss: Tensor = field(init=False)
     gradient: Tensor = field(init=False)
     memory: dict[str, Tensor] = field(default_factory=dict)
 
     def keep(self, rows: Tensor) -> None:
         self.problem, self.point = self.problem[rows], self.point[rows]
-        self.loss, self.gradient = self.loss[rows], self.gradient[rows]
+        self.logits, self.loss, self.gradient = self.logits[rows], self.loss[rows], self.gradient[rows]
         self.memory = {name: value[rows] for name, value in self.memory.items()}
 
 
@@ -74,37 +75,43 @@ def ascend(
     *,
     keep: Keep = "first-success",
     guide: Classifier | None = None,
+    until: Callable[[Walk, Tensor], Tensor] | None = None,
 ) -> Found:
     """Take `steps` steps, testing every point on the way. With "first-success", solved rows leave at once.
 
     The steps follow `guide`, such as a low-precision twin, if there is one. Successes are confirmed on `model`.
-    With "last" nothing is tested, and only `point` has a meaning in the result.
+    With "last" nothing is tested, and only `point` has a meaning in the result. Then `until(walk, rows)` may say,
+    before each step, which of the rows still climbing stay where they are.
     """
     climber = guide or model
     doubtful = climber is not model or model.random
     found, walk = Found.nothing(start), Walk(problem, start)
     rows = torch.arange(len(problem), device=start.device)
-    for walk.step in range(steps + 1):
+    for walk.step in range(steps + (keep != "last")):
         if walk.step < steps:
-            logits, walk.loss, walk.gradient = climber.slope(walk.point, loss)
-        elif keep == "last":
-            return replace(found, point=walk.point)
+            walk.logits, walk.loss, walk.gradient = climber.slope(walk.point, loss)
         else:
-            logits = climber(walk.point)
-            walk.loss = loss(logits)
+            walk.logits = climber(walk.point)
+            walk.loss = loss(walk.logits)
 
+        leaving = until(walk, rows) if until else None
         if keep != "last":
-            solved = walk.problem.solved(logits)
+            solved = walk.problem.solved(walk.logits)
             if doubtful:
                 solved = confirm(model, walk.problem, walk.point, solved)
             found.offer(Found(walk.point, walk.loss, solved), rows)
-            if walk.step == steps or (keep == "first-success" and solved.all()):
-                break
-            if keep == "first-success" and solved.any():
-                going = indices(~solved)
-                rows, loss = rows[going], loss[going]
-                walk.keep(going)
+            leaving = solved if keep == "first-success" else None
+        if walk.step == steps or (leaving is not None and leaving.all()):
+            break
+        if leaving is not None and leaving.any():
+            if keep == "last":
+                found.point[rows[leaving]] = walk.point[leaving]
+            going = indices(~leaving)
+            rows, loss = rows[going], loss[going]
+            walk.keep(going)
         walk.point = rule(walk)
+    if keep == "last":
+        found.point[rows] = walk.point
     return found
 
 

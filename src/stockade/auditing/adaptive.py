@@ -54,12 +54,16 @@ class Adaptive:
         if not len(case.standing):
             return
 
-        race = Race(case, truth, guide.model, schedule.ladder(case.problem.threat))
-        race.scout(min(max(len(case.standing) // 10, 12), 48))
-        race.settle()
+        for surrogate in case.subject.surrogates:
+            signs.repairs.add("surrogate")
+            self._restart(_race(case, truth, unmasking.guided_by(tuned, surrogate)), thorough=True)
+            if not len(case.standing):
+                return
+
+        race = _race(case, truth, guide.model)
         late_gains = race.gains(2)
         rugged = len(late_gains) > 0 and float(late_gains.quantile(0.9)) > _RUGGED * race.scale
-        doubtful = rugged or guide.repair is not None or not guide.faithful
+        doubtful = rugged or guide.repair is not None or not guide.faithful or bool(case.subject.surrogates)
         signs.rugged |= rugged
         signs.stuck += len(race.stuck)
         self._restart(race, thorough=doubtful)
@@ -104,6 +108,13 @@ class Adaptive:
             race.climb(replace(climb, steps=climb.steps * length), pairs)
             race.settle()
             dry = dry + 1 if len(case.standing) == standing else 0
+
+
+def _race(case: Case, truth: Classifier, guide: Classifier) -> Race:
+    race = Race(case, truth, guide, schedule.ladder(case.problem.threat))
+    race.scout(min(max(len(case.standing) // 10, 12), 48))
+    race.settle()
+    return race
 
 
 def _untargeted(case: Case, climb: Climb, truth: Classifier, guide: Classifier) -> None:

@@ -13,6 +13,7 @@ from stockade.core.images import Images
 from stockade.core.noise import Noise
 from stockade.core.problem import Problem, indices
 from stockade.core.progress import OutOfTime, progress
+from stockade.core.ranks import Ranks
 from stockade.core.subject import Subject
 from stockade.core.tally import Tally
 from stockade.core.threats import Threat
@@ -26,14 +27,16 @@ def evaluate(
     *,
     seed: int,
     device: torch.device,
+    ranks: Ranks,
     target: int | None = None,
 ) -> tuple[Tally, Logbook]:
     """`threats` go from the largest budget down. What survives one survives the rest, and is not attacked again."""
     tally = Tally(images, threats)
     count = math.ceil(len(images) / min(max(2**23 // math.prod(images.shape), 8), 1024))
-    with progress("Attacking", len(images)) as show:
+    count = min(math.ceil(count / ranks.size) * ranks.size, len(images))  # as many windows for each rank
+    with progress("Attacking", len(images) / ranks.size) as show:
         log = Logbook(subject.judge.passes, lambda stage: show(int(tally.examined.sum()), stage))
-        for window in range(count):
+        for window in range(ranks.rank, count, ranks.size):
             # Strided, so that each window is a fair sample even where the data is sorted by class.
             positions = torch.arange(window, len(images), count)
             labels = tally.labels[positions].to(device)
@@ -42,9 +45,11 @@ def evaluate(
             problem = Problem(images[positions].pixels(device), labels, threats[0], noise, targets)
             _examine(subject, problem, positions, search, tally, log)
             # Half a search would only flatter the windows that had a whole one, so it counts only on its own.
-            tally.examined[positions] = tally.finished or window == 0
+            tally.examined[positions] = tally.finished or window < ranks.size
             if not tally.finished:
                 break
+    tally.merge(ranks)
+    log.merge(ranks)
     return tally, log
 
 

@@ -45,6 +45,7 @@ _REPAIRS = {
     "rounding": "The model rounds values, which hides its gradients, so they were passed straight through.",
     "detached": "Part of the model is cut off from its gradients, so it was reconnected.",
     "preprocessing": "The model's preprocessing hides its gradients, so they were taken from behind it.",
+    "surrogate": "The model makes choices that no gradient passes, so the scores behind them were attacked too.",
     "steep": "The model's gradients swing wildly between nearby images, so they were averaged over noise.",
 }
 

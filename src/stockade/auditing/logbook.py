@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from stockade.core.classifier import Passes
+from stockade.core.ranks import Ranks
 
 
 @dataclass
@@ -48,3 +49,19 @@ class Logbook:
         finally:
             effort.forward_passes += self.passes.forward - before.forward
             effort.backward_passes += self.passes.backward - before.backward
+
+    def merge(self, ranks: Ranks) -> None:
+        """Add what the other ranks did and noticed."""
+        own = replace(self.passes, flat=int(self.passes.flat)), self.signs, self.stages
+        for rank, (passes, signs, stages) in enumerate(ranks.gather(own)):
+            if rank != ranks.rank:
+                _add(self.passes, passes)
+                _add(self.signs, signs)
+                for name, effort in stages.items():
+                    _add(self.stages.setdefault(name, Effort()), effort)
+
+
+def _add(total: Passes | Signs | Effort, part: Passes | Signs | Effort) -> None:
+    for name, value in vars(part).items():
+        mine = getattr(total, name)
+        setattr(total, name, mine | value if isinstance(value, bool | set) else mine + value)

@@ -9,9 +9,19 @@ from typing import TYPE_CHECKING, Annotated
 from cyclopts import App, Parameter
 
 import stockade
-from stockade.cli.options import DataOptions, ModelOptions, RunOptions, SearchOptions, keywords, one_threat, threats
+from stockade.cli.options import (
+    DataOptions,
+    ModelOptions,
+    RecipeOptions,
+    RunOptions,
+    SearchOptions,
+    keywords,
+    one_threat,
+    threats,
+)
 from stockade.core.errors import require
 from stockade.core.numbers import format_eps
+from stockade.core.progress import is_first_process
 
 if TYPE_CHECKING:
     from stockade.reports.report import Report
@@ -27,6 +37,8 @@ app = App(
 
 
 def _conclude(report: "Report", run: RunOptions | None) -> int:
+    if not is_first_process():
+        return 0  # torchrun would kill the first one before it had spoken
     print(report.finding)
     curve = getattr(report, "curve", [])
     for point in curve if len(curve) > 1 else []:
@@ -110,18 +122,47 @@ def attack(
 
 
 @app.command(sort_key=3)
+def certify(
+    *,
+    model: str,
+    data: Path,
+    eps: str,
+    norm: str = "linf",
+    method: str | None = None,
+    min_robust: float | None = None,
+    naming: ModelOptions | None = None,
+    reading: DataOptions | None = None,
+    run: RunOptions | None = None,
+) -> int:
+    """How many images are proved to stay right, whatever the attack?
+
+    Args:
+        model: As for audit. Train it with --method ibp, or little will be proved.
+        data: As for audit.
+        eps: The budget, as in 0.3.
+        norm: linf.
+        method: ibp.
+        min_robust: Exit with status 1 unless at least this share of the images is proved.
+    """
+    options = keywords(naming, reading, run)
+    report = stockade.certify(model, data, one_threat(norm, eps), method=method, min_robust=min_robust, **options)
+    return _conclude(report, run)
+
+
+@app.command(sort_key=4)
 def train(
     *,
     data: Path,
-    model: str = "small-cnn",
+    model: str | None = None,
     method: str | None = None,
+    addons: Annotated[tuple[str, ...], Parameter(name="--with")] = (),
     eps: str | None = None,
     norm: str = "linf",
     test_data: Path | None = None,
-    epochs: int | None = None,
-    batch_size: int | None = None,
-    rate: float | None = None,
-    augment: Annotated[bool | None, Parameter(negative="--no-augment")] = None,
+    extra_data: Path | None = None,
+    teacher: tuple[str, ...] = (),
+    resume: bool = False,
+    recipe: RecipeOptions | None = None,
     naming: ModelOptions | None = None,
     reading: DataOptions | None = None,
     run: RunOptions | None = None,
@@ -130,25 +171,61 @@ def train(
 
     Args:
         data: As for audit.
-        model: A built-in architecture, or any model with the data's classes, to train on.
-        method: standard, or fast-at (the default with --eps).
+        model: A built-in architecture, or any model to fine-tune. By default one is chosen.
+        method: An objective from `stockade methods`, as in trades:beta=6, or file.py:Class.
+        addons: An add-on or model edit, such as awp, cutmix or smooth-at. Repeatable.
         eps: The budget to harden against, as in 8/255.
         norm: linf or l2.
-        test_data: Held-out images. By default a tenth of the data, up to 1,000 images.
-        epochs: By default the method's own.
-        batch_size: By default 128.
-        rate: The peak learning rate.
-        augment: Random shifts and mirroring. By default on for colour images.
+        test_data: Images for the closing audit. By default a tenth of the data, up to 1,000 images.
+        extra_data: Further images, labelled or not, for self-training.
+        teacher: A frozen model for ensemble-at. Repeatable.
+        resume: Go on from the checkpoint in --out. Give the same options as before.
     """
     require(run is not None and run.out is not None, "Give --out, the folder to save the model in.")
     threat = None if eps is None else one_threat(norm, eps)
-    options = keywords(naming, reading, run)
-    options.update(epochs=epochs, batch_size=batch_size, rate=rate)
-    report = stockade.train(model, data, threat, method=method, test_data=test_data, augment=augment, **options)
+    options = keywords(recipe, naming, reading, run)
+    options.update(test_data=test_data, extra_data=extra_data, teacher=teacher, resume=resume)
+    return _conclude(stockade.train(model, data, threat, method=method, addons=addons, **options), run)
+
+
+@app.command(sort_key=5)
+def compare(
+    experiment: Path,
+    /,
+    *,
+    out: Path | None = None,
+    method: tuple[str, ...] = (),
+    data: Path | None = None,
+    test_data: Path | None = None,
+    trust: tuple[Path, ...] = (),
+    seed: int | None = None,
+    device: str | None = None,
+    resume: bool = False,
+    force: bool = False,
+) -> int:
+    """Train and audit the methods in a TOML file, and give one table. Run it again to go on after an interruption.
+
+    Args:
+        experiment: The TOML file.
+        out: The folder for the report, the models and their checkpoints. By default runs/NAME, after the file.
+        method: One more row, such as file.py:Class. Repeatable.
+        data: In place of the file's.
+        test_data: In place of the file's.
+        trust: A Python file that the TOML file may name. Repeatable.
+        seed: In place of the file's seeds.
+        device: cpu, cuda or cuda:N. By default a GPU, if there is one.
+        resume: Replace a finished table, and train only the rows that are new or changed.
+        force: Train every row again.
+    """
+    run = RunOptions(out=out or Path("runs", experiment.stem), force=force, device=device)
+    options = keywords(run) | {"seed": seed, "resume": resume}
+    report = stockade.compare(experiment, method=method, data=data, test_data=test_data, trust=trust, **options)
+    if is_first_process():
+        print(report.to_markdown(), end="\n\n")
     return _conclude(report, run)
 
 
-@app.command(sort_key=4)
+@app.command(sort_key=6)
 def demo(*, run: RunOptions | None = None) -> int:
     """Train, audit, harden and audit again, on a small built-in sample."""
     run = run or RunOptions()
@@ -156,7 +233,7 @@ def demo(*, run: RunOptions | None = None) -> int:
     return _conclude(stockade.demo(**keywords(run)), run)
 
 
-@app.command(sort_key=5)
+@app.command(sort_key=7)
 def methods(*, role: str | None = None, json: bool = False) -> None:
     """What methods are there?
 
@@ -169,6 +246,6 @@ def methods(*, role: str | None = None, json: bool = False) -> None:
         print(json_module.dumps(entries, indent=2))
         return
     for entry in entries:
-        print(f"{entry['id']:<16}{entry['role']:<14}{entry['summary']}")
+        print(f"{entry['id']:<19}{entry['role']:<16}{entry['summary']}")
         if entry["options"]:
-            print(f"{'':<30}{', '.join(f'{name}={value}' for name, value in entry['options'].items())}")
+            print(f"{'':<35}{', '.join(f'{name}={value}' for name, value in entry['options'].items())}")

@@ -54,6 +54,25 @@ class SearchOptions:
     "Also save the adversarial examples that survive 8-bit rounding as PNG files."
 
 
+@Parameter(name="*", group=Group("Recipe (by default the method's own)", sort_key=0))
+@dataclass(kw_only=True)
+class RecipeOptions:
+    epochs: int | None = None
+    "Passes over the data."
+    minutes: float | None = None
+    "Fit the number of steps, and any network that is left to us, to this time."
+    batch_size: int | None = None
+    "Images in one step, over all processes."
+    rate: float | None = None
+    "The peak learning rate."
+    weight_decay: float | None = None
+    "As in 5e-4."
+    schedule: Literal["steps", "triangle"] | None = None
+    "The rate drops tenfold twice, or rises and falls linearly."
+    augment: Annotated[bool | None, Parameter(negative="--no-augment")] = None
+    "Random shifts and mirroring. By default on for colour images."
+
+
 @Parameter(name="*", group=Group("Run", sort_key=4))
 @dataclass(kw_only=True)
 class RunOptions:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Any, Unpack
+from typing import Unpack
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from stockade.auditing.autoattack import AutoAttack
 from stockade.auditing.search import Case, Search
 from stockade.auditing.single import run_attack
 from stockade.commands.examination import Examination, Options, examine
-from stockade.commands.inputs import ModelName, check_threat, describe
+from stockade.commands.inputs import ModelName, check_gate, check_threat, describe, listed
 from stockade.core import catalogue
 from stockade.core.borrowing import borrowed
 from stockade.core.errors import require
@@ -28,8 +28,9 @@ from stockade.core.subject import Subject
 from stockade.core.threats import Threat, threat_named
 from stockade.files.models import load
 from stockade.reports.robustness import RobustnessReport
+from stockade.training.course import Course
 from stockade.training.loop import fit
-from stockade.training.objectives import Standard
+from stockade.training.objectives.one_step import Standard
 from stockade.training.recipe import Recipe
 
 _NORMS = ("linf", "l2", "l1")
@@ -63,12 +64,9 @@ def audit(
     given = threat if isinstance(threat, list | tuple) and threat else [threat]
     threats = sorted({check_threat(one, _NORMS, "audit") for one in given}, key=lambda one: -one.eps)
     require(len({one.norm for one in threats}) == 1, "A curve needs one norm. Audit each norm on its own.")
-    require(
-        min_robust is None or 0 <= min_robust <= 1,
-        f"min-robust is a share between 0 and 1, not {min_robust}. For 40%, write 0.4.",
-    )
+    check_gate(min_robust)
     adaptive, standard = isinstance(searcher, Adaptive), isinstance(searcher, AutoAttack)
-    transfer_from = _listed(transfer_from)
+    transfer_from = listed(transfer_from)
     require(not (standard and transfer_from), "autoattack is a fixed ensemble. Leave out --transfer-from.")
 
     with examine(model, data, seed, device, options) as examination, ExitStack() as stack:
@@ -122,7 +120,7 @@ def attack(
         **options: As for `audit`.
     """
     attacker = catalogue.resolve(method or "apgd", "attack", Attack)
-    wrappers = [catalogue.resolve(addon, "attack-addon", AttackAddon) for addon in _listed(addons)]
+    wrappers = [catalogue.resolve(addon, "attack-addon", AttackAddon) for addon in listed(addons)]
     name, norms = catalogue.id_of(attacker), getattr(attacker, "norms", _NORMS)
     needs_eps = getattr(attacker, "needs_eps", True)
     threat = check_threat(threat or threat_named(norms[0]), norms, name, needs_eps)
@@ -157,10 +155,6 @@ def default_norm(method: str) -> str:
     return getattr(catalogue.resolve(method, "attack", Attack), "norms", _NORMS)[0]
 
 
-def _listed(given: object) -> list[Any]:
-    return list(given) if isinstance(given, list | tuple) else [given]
-
-
 def _class_index(target: int | str, examination: Examination) -> int:
     names, classes = examination.images.class_names or (), examination.subject.judge.readout.classes
     if isinstance(target, str) and names.count(target) == 1:
@@ -186,5 +180,8 @@ def _imitate(pixels: Tensor, labels: Tensor, *, classes: int, seed: int) -> Forw
     network = zoo.build("small-cnn", channels=channels, size=(height, width), classes=classes).to(pixels.device)
     images = Images.of(pixels.cpu().repeat(2, 1, 1, 1), labels.cpu().repeat(2))  # twice, since there may be only one
     recipe = Recipe(epochs=8, batch_size=32, rate=0.05, schedule="triangle")
-    fit(network, images, Standard(), None, recipe, seed=seed, device=pixels.device)
+    fit(
+        network,
+        Course(images=images, classes=classes, objective=Standard(), recipe=recipe, seed=seed, device=pixels.device),
+    )
     return network.requires_grad_(False)

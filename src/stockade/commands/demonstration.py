@@ -32,7 +32,15 @@ def demo(
     ordinary = train("small-cnn", data, test_data=test_data, epochs=epochs, seed=seed, device=device)
     before = audit(ordinary.model, test_data, threats, seed=seed, device=device)
     hardened = train(
-        ordinary.model, data, threats[-1], test_data=test_data, epochs=epochs, rate=0.2, seed=seed, device=device
+        ordinary.model,
+        data,
+        threats[-1],
+        method="fast-at",
+        test_data=test_data,
+        epochs=epochs,
+        rate=0.2,
+        seed=seed,
+        device=device,
     )
     after = audit(hardened.model, test_data, threats, seed=seed, device=device)
 
@@ -42,12 +50,9 @@ def demo(
         f"{percent(before.robust_accuracy)} right; after hardening, {percent(after.robust_accuracy)}.",
         warnings=hardened.warnings,
         notes=[_CREDIT],
-        seconds=time.perf_counter() - started,
         settings=hardened.settings | {"data": "Fashion-MNIST sample", "test_data": "Fashion-MNIST sample"},
         before=before,
         after=after,
         hardening=hardened,
     )
-    if out is not None:
-        report.save(out, force=force)
-    return report
+    return report.conclude(started, out, force)

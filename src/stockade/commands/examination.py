@@ -1,7 +1,6 @@
 """What `audit` and `attack` share: getting model and data ready, and turning a search into a report."""
 
 import time
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -25,10 +24,11 @@ from stockade.commands.inputs import (
 )
 from stockade.core.borrowing import borrowed, choose_device, isolated
 from stockade.core.classifier import Passes
-from stockade.core.errors import StockadeWarning, require
+from stockade.core.errors import require
 from stockade.core.images import Images
 from stockade.core.outputs import OutputKind
 from stockade.core.progress import Deadline
+from stockade.core.ranks import Ranks, current_ranks
 from stockade.core.subject import Subject, counting
 from stockade.core.threats import Threat
 from stockade.reports.examples import check_png
@@ -59,19 +59,22 @@ class Examination:
     settings: dict[str, Any]
     notes: list[str]
     started: float
+    ranks: Ranks
 
     def run(
         self, threats: Sequence[Threat], search: Callable[[Case], None], attack: str | None, target: int | None = None
     ) -> tuple[RobustnessReport, Logbook]:
         """The report, but for what only the command knows. `attack` is None for an audit."""
         subject = self.subject
-        tally, log = evaluate(subject, self.images, threats, search, seed=self.seed, device=self.device, target=target)
+        self.ranks.require_same({"threat": list(map(str, threats)), "attack": attack, "target": target})
+        tally, log = evaluate(
+            subject, self.images, threats, search, seed=self.seed, device=self.device, ranks=self.ranks, target=target
+        )
         budgets = {"norm": threats[0].norm, "eps": [threat.eps for threat in threats[::-1] if threat.bounded]}
         report = RobustnessReport(
             command="audit" if attack is None else "attack",
             finding=finding(tally, attack),
             notes=self.notes,
-            seconds=0.0,
             settings=self.settings | budgets,
             forward_passes=subject.judge.passes.forward,
             backward_passes=subject.judge.passes.backward,
@@ -95,12 +98,7 @@ class Examination:
         return report, log
 
     def conclude(self, report: RobustnessReport) -> RobustnessReport:
-        report.seconds = time.perf_counter() - self.started
-        if (out := self.options.get("out")) is not None:
-            report.save(out, force=self.options.get("force", False))
-        for warning in report.warnings:
-            warnings.warn(warning, StockadeWarning, stacklevel=3)
-        return report
+        return report.conclude(self.started, self.options.get("out"), self.options.get("force", False))
 
 
 @contextmanager
@@ -109,9 +107,9 @@ def examine(
 ) -> Iterator[Examination]:
     started, deadline = time.perf_counter(), Deadline.after(options.get("minutes"))
     check_options(options, Options)
-    RobustnessReport.check_destination(options.get("out"), options.get("force", False))
-    seed, device = check_seed(seed), choose_device(device)
+    seed, device, ranks = check_seed(seed), choose_device(device), current_ranks()
     with isolated(seed, device):
+        ranks.once(lambda: RobustnessReport.check_destination(options.get("out"), options.get("force", False)))
         opened = open_model(model, options)
         with borrowed(opened, device) as module:
             with counting(module, reading := Passes()):
@@ -140,6 +138,10 @@ def examine(
                 "batch_size": subject.tuned.batch_size,
                 "tuning": list(subject.levers),
                 "minutes": options.get("minutes"),
+                "processes": ranks.size,
             }
+            ranks.require_same(
+                {name: settings[name] for name in ("weights_sha256", "data_sha256", "mean", "std", "seed")}
+            )
             notes = [*opened.card.notes, *images.notes]
-            yield Examination(subject.until(deadline), images, seed, device, options, settings, notes, started)
+            yield Examination(subject.until(deadline), images, seed, device, options, settings, notes, started, ranks)

@@ -48,6 +48,18 @@ def check_seed(seed: object) -> int:
     return int(seed)
 
 
+def check_gate(min_robust: float | None) -> None:
+    require(
+        min_robust is None or 0 <= min_robust <= 1,
+        f"min-robust is a share between 0 and 1, not {min_robust}. For 40%, write 0.4.",
+    )
+
+
+def listed(given: object) -> list[Any]:
+    """One value where several may be given."""
+    return list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
+
+
 def open_model(model: ModelName, naming: Naming, fresh_for: Task | None = None) -> Model:
     options: dict[str, Any] = {name: naming.get(name) for name in ("weights", "mean", "std", "logits")}
     return load(model, **options, fresh_for=fresh_for)
@@ -89,7 +101,9 @@ def describe(value: object) -> Any:
     return f"<{type(value).__name__}>"
 
 
-def input_settings(name: ModelName, model: Model, data: object, images: Images, naming: Naming) -> dict[str, Any]:
+def input_settings(
+    name: ModelName | None, model: Model, data: object, images: Images, naming: Naming
+) -> dict[str, Any]:
     classes, card = naming.get("classes"), model.card
     return {
         "model": describe(name),

@@ -2,14 +2,15 @@
 
 import time
 import warnings
+from collections.abc import Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
 
 import numpy as np
 import torch
 
-from stockade import zoo
 from stockade.commands.auditing import audit
 from stockade.commands.examination import NEAR_CHANCE
 from stockade.commands.inputs import (
@@ -20,24 +21,31 @@ from stockade.commands.inputs import (
     check_threat,
     describe,
     input_settings,
+    listed,
     open_labelled,
-    open_model,
 )
+from stockade.commands.trainee import Trainee, fresh_model, open_trainee
 from stockade.core import catalogue
-from stockade.core.borrowing import choose_device, copy_of, isolated
-from stockade.core.classifier import Classifier
+from stockade.core.borrowing import choose_device, copy_of, isolated, reseed
 from stockade.core.errors import StockadeWarning, require
 from stockade.core.images import Images
-from stockade.core.model import Framing, Model
-from stockade.core.outputs import Readout
+from stockade.core.model import Model
+from stockade.core.ranks import Ranks, current_ranks
+from stockade.core.subject import count_outputs
 from stockade.core.threats import Linf, Threat
+from stockade.files.data import read_images
 from stockade.files.folder import save_model
-from stockade.files.models import Task
-from stockade.reports.robustness import percent
+from stockade.files.models import load
+from stockade.reports.robustness import RobustnessReport, percent
 from stockade.reports.training import TrainReport
-from stockade.training.loop import fit
-from stockade.training.objectives import Objective
+from stockade.training.combination import Combination
+from stockade.training.course import Course
+from stockade.training.job import choose_network, run_job, with_logits
+from stockade.training.loop import History
 from stockade.training.recipe import Recipe
+from stockade.training.roles import Objective
+from stockade.training.store import Store
+from stockade.training.validation import EarlyStopping, Validation
 
 _AUDITED = 1000  # held-out images in the closing audit, at most
 
@@ -48,124 +56,253 @@ def train(
     threat: Threat | None = None,
     *,
     method: str | Objective | None = None,
+    addons: Sequence[object] = (),
     test_data: object = None,
+    extra_data: object = None,
+    teacher: ModelName | Sequence[ModelName] = (),
     epochs: int | None = None,
+    minutes: float | None = None,
     batch_size: int | None = None,
     rate: float | None = None,
+    weight_decay: float | None = None,
+    schedule: str | None = None,
     augment: bool | None = None,
     seed: int = 0,
     device: str | torch.device | None = None,
     out: str | Path | None = None,
     force: bool = False,
+    resume: bool = False,
     **naming: Unpack[Naming],
 ) -> TrainReport:
     """Train a model, then audit it on held-out images. The result is `report.model`; the given model is not changed.
 
     Args:
-        model: A built-in architecture (None means "small-cnn"), or any model with the data's classes, to train on.
-        method: "standard" or "fast-at". The default is "fast-at" if there is a threat.
-        test_data: Held-out images. Without them a seeded tenth of `data` is held out, up to 1,000 images.
-        epochs, batch_size, rate, augment: These override the method's own recipe.
+        model: A built-in architecture, or any model to fine-tune. None chooses a network.
+        method: An objective, by id or as an object. The default is "auto-at" if there is a threat, or else "standard".
+        addons: Add-ons and model edits, such as "awp" or "smooth-at".
+        test_data: Images for the closing audit. Without them a seeded tenth of `data` is held out, up to 1,000.
+        extra_data: Further images, labelled or not, for self-training.
+        teacher: The frozen models of ensemble-at.
+        minutes: Fit the number of steps, and any network that is left to us, to this time.
+        epochs, batch_size, rate, weight_decay, schedule, augment: These override the method's own recipe.
+        resume: Go on from the checkpoint in `out`, if there is one.
     """
-    started = time.perf_counter()
-    objective = catalogue.resolve(method or ("standard" if threat is None else "fast-at"), "objective", Objective)
-    norms = getattr(objective, "norms", ())
-    if norms or threat is not None:
-        threat = check_threat(threat, norms or ("linf", "l2", "l1"), catalogue.id_of(objective))
-    changes: dict[str, Any] = {"epochs": epochs, "batch_size": batch_size, "rate": rate, "augment": augment}
-    changes = {name: np.asarray(value).item() for name, value in changes.items() if value is not None}
-    recipe = replace(getattr(objective, "recipe", Recipe()), **changes)
+    started, teachers = time.perf_counter(), listed(teacher)
+    combination, threat = combine(method, addons, threat, extra_data=extra_data is not None, teachers=bool(teachers))
+    given = {"epochs": epochs, "batch_size": batch_size, "rate": rate, "weight_decay": weight_decay}
+    given |= {"schedule": schedule, "augment": augment}  # type: ignore[dict-item]
+    changes: dict[str, Any] = {name: np.asarray(value).item() for name, value in given.items() if value is not None}
+    Recipe(**changes)  # checks them
+    require(minutes is None or 0 < minutes < np.inf, f"minutes must be above 0, not {minutes}.")
     check_options(naming, Naming)
-    TrainReport.check_destination(out, force)
-    model, seed, device = "small-cnn" if model is None else model, check_seed(seed), choose_device(device)
+    seed, device, ranks = check_seed(seed), choose_device(device), current_ranks()
 
     with isolated(seed, device):
-        trainee, images = _open(model, data, naming, seed, device)
-        settings = input_settings(model, trainee, data, images, naming)
-        notes = [*trainee.card.notes, *images.notes]
+        store = _open_store(out, force, resume, ranks)
+        trainee = open_trainee("small-cnn" if model is None else model, data, naming, seed, device)
+        settings = input_settings(model, trainee.model, data, trainee.images, naming)
         if test_data is None:
-            images, held_out = _split(images, seed)
+            images, held_out = _split(trainee.images, max(min(len(trainee.images) // 10, _AUDITED), 1), seed)
         else:
-            held_out = open_labelled(test_data, {"limit": _AUDITED}, seed, trainee.card, trainee)
-        if rate is None and _knows_the_task(trainee, images, device):
-            recipe = replace(recipe, rate=recipe.rate / 10)
-            notes.append(f"The model is trained already, so the rate was lowered to {recipe.rate:g}.")
-        # The threat goes to the loop only if it is trained against: an ordinary model has no robustness to lose.
-        history = fit(trainee, images, objective, threat if norms else None, recipe, seed=seed, device=device)
+            images = trainee.images
+            held_out = open_labelled(test_data, {"limit": _AUDITED}, seed, trainee.model.card, trainee.model)
+        course = _plan(combination, threat, trainee, images, changes, seed, device)
+        extra = None if extra_data is None else _open_extra(extra_data, trainee, seed)
+        frozen = tuple(_open_teacher(name, trainee, device) for name in teachers)
+        course = replace(course, extra=extra, teachers=frozen, ranks=ranks, store=store)
+        require(course.batches_per_epoch, f"Training needs at least {2 * ranks.size} images, besides those held out.")
 
-    how: dict[str, Any] = {
-        "method": catalogue.spell(objective),
-        "threat": threat and {"norm": threat.norm, "eps": threat.eps},
-    }
-    how |= {"recipe": asdict(recipe), "seed": seed}
-    trainee.card = replace(trainee.card, history=how, notes=())
+        inputs = {"minutes": minutes, "processes": ranks.size, "test_data_sha256": held_out.digest()}
+        inputs |= {"extra_data_sha256": extra and extra.digest(), "teacher_sha256": [one.digest() for one in frozen]}
+        _claim(store, resume, _identity(settings, combination, course) | inputs)
+
+        network, left = trainee.model, None if minutes is None else 60 * minutes
+        if model is None:
+            build = partial(fresh_model, images=trainee.images, naming=naming, device=device)
+            settings["model"] = store.once("network", lambda: choose_network(build, combination, course, left))
+            reseed(seed, device)
+            network = build(settings["model"])
+            settings["weights_sha256"] = network.digest()
+        left = left and left - (time.perf_counter() - started)
+        history, course = run_job(network, combination, course, left, epochs is not None, len(held_out))
+
+    how = _how(combination, course, threat)
+    network.card = replace(network.card, history=how, notes=())
     with warnings.catch_warnings(action="ignore", category=StockadeWarning):
-        closing = audit(trainee, held_out, threat or Linf(0), seed=seed, device=device)
-    doubts = [warning for warning in closing.warnings if not warning.startswith(NEAR_CHANCE)]
-    if doubts != closing.warnings:
-        doubts.append("The model learned next to nothing. Lower --rate or --eps, or raise --epochs.")
-    if history.stopped:
-        kept = f"weights of epoch {len(history.epochs)}" if history.epochs else "starting weights"
-        doubts.append(f"{history.stopped} The {kept} were kept. A lower --rate may help.")
+        closing = audit(network, held_out, threat or Linf(0), seed=seed, device=device)
+    named = {
+        "test_data": describe(test_data),
+        "extra_data": describe(extra_data),
+        "teacher": list(map(describe, teachers)),
+    }
     accuracy = f"The model gets {percent(closing.clean_accuracy)} of {closing.images:,} held-out images right."
     report = TrainReport(
         command="train",
         finding=accuracy if threat is None else closing.finding,
-        warnings=doubts,
-        notes=notes,
-        seconds=time.perf_counter() - started,
-        settings=settings | how | {"test_data": describe(test_data), "device": str(device)},
+        warnings=_doubts(history, closing),
+        notes=_notes(trainee, network, course, changes),
+        settings=settings | how | named | inputs | {"device": str(device), "speed": asdict(course.speed)},
         images_per_second=history.images_per_second,
+        training_seconds=history.seconds + history.preparation,
         epochs=history.epochs,
+        kept_epoch=history.kept,
+        validation_images=len(course.validation.images) if course.validation else 0,
+        collapses=history.collapses,
         stopped=history.stopped,
         audit=closing,
-        model=trainee.cpu(),
+        model=network.cpu(),
         save_model=save_model,
     )
-    if out is not None:
-        report.save(out, force=force)
-    for warning in doubts:
-        warnings.warn(warning, StockadeWarning, stacklevel=2)
-    return report
+    return report.conclude(started, out, force=True)  # the folder was claimed at the start
 
 
-def _open(name: ModelName, data: object, naming: Naming, seed: int, device: torch.device) -> tuple[Model, Images]:
-    """A model of our own to train, whose card describes the data, and that data."""
-    if isinstance(name, str) and zoo.knows(name) and naming.get("weights") is None:
-        images = open_labelled(data, naming, seed, None)
-        assert images.labels is not None
-        classes = len(images.class_names or range(int(images.labels.max()) + 1))
-        require(classes >= 2, "The data has only one class, and a classifier needs at least two.")
-        require(classes <= 100_000, f"The labels go up to {classes - 1}. Number the classes from 0, without gaps.")
-        model = open_model(name, naming, Task(images.shape, classes)).to(device)
-    else:
-        model = copy_of(open_model(name, naming)).to(device).float().eval()
-        if not any(weight.requires_grad for weight in model.parameters()):
-            model.requires_grad_()
-        images = open_labelled(data, naming, seed, model.card, model)
-        with torch.no_grad():
-            readout = Readout.detect(model, images[:8].pixels(device))
-        require(
-            readout.kind in ("logits", "log-softmax") and readout.outputs > 1,
-            "Training needs one logit for each class. Remove the model's last softmax or sigmoid, or widen its head.",
-        )
-    framing = replace(model.card.framing or Framing(size=(0, 0)), size=(images.shape[1], images.shape[2]))
-    model.card = replace(model.card, channels=images.shape[0], framing=framing, class_names=images.class_names)
-    return model, images
+def combine(
+    method: object, addons: object, threat: Threat | None, *, extra_data: bool, teachers: bool
+) -> tuple[Combination, Threat | None]:
+    """What to train with, checked against the threat. It reads no model and no data."""
+    method = method or ("standard" if threat is None else "auto-at")
+    combination = Combination.of(method, listed(addons), extra_data=extra_data, teachers=teachers)
+    norms = getattr(combination.objective, "norms", None)
+    if norms or threat is not None:
+        threat = check_threat(threat, norms or ("linf", "l2", "l1"), catalogue.id_of(combination.objective))
+    return combination, threat
 
 
-@torch.no_grad()
-def _knows_the_task(model: Model, images: Images, device: torch.device) -> bool:
-    """Whether it does clearly better, on a sample, than always naming the commonest class."""
-    sample = images[:: max(1, len(images) // 64)]
-    assert sample.labels is not None
-    answers = Classifier(model.eval(), batch_size=8)(sample.pixels(device)).argmax(1).cpu()
-    guessing = sample.labels.bincount().max() / len(sample)
-    return bool((answers == sample.labels).float().mean() > guessing + (1 - guessing) / 4)
+def _plan(
+    combination: Combination,
+    threat: Threat | None,
+    trainee: Trainee,
+    images: Images,
+    changes: dict[str, Any],
+    seed: int,
+    device: torch.device,
+) -> Course:
+    objective = combination.objective
+    recipe = getattr(objective, "recipe", Recipe())
+    if hasattr(objective, "recipe_for"):
+        recipe = objective.recipe_for(threat, trainee.pretrained)
+    recipe = replace(recipe, **{"rate": recipe.rate / (10 if trainee.pretrained else 1)} | changes)
+
+    asked = next((addon for addon in combination.addons if isinstance(addon, EarlyStopping)), None)
+    rule, validation = asked or Validation.DEFAULT_RULE, None
+    if (count := min(rule.images, len(images) // 10)) >= (1 if asked else 10):
+        images, watched = _split(images, count, seed + 1)
+        validation = Validation(watched, rule, strict=asked is not None, knows_task=trainee.knows_task)
+    require(
+        validation or not (asked or getattr(objective, "patience", None)),
+        "There are too few images to hold some out for validation. Leave out early-stopping and patience.",
+    )
+    return Course(
+        images=images,
+        classes=trainee.classes,
+        objective=objective,
+        addons=combination.addons,
+        recipe=recipe,
+        # Only if it is trained against: an ordinary model has no robustness to watch.
+        threat=None if getattr(objective, "norms", None) == () else threat,
+        validation=validation,
+        pretrained=trainee.pretrained,
+        seed=seed,
+        device=device,
+    )
 
 
-def _split(images: Images, seed: int) -> tuple[Images, Images]:
-    require(len(images) >= 3, "Training needs at least 3 images, one of them to hold out.")
+def _split(images: Images, count: int, seed: int) -> tuple[Images, Images]:
     order = torch.randperm(len(images), generator=torch.Generator().manual_seed(seed % 2**63))
-    count = min(max(len(images) // 10, 1), _AUDITED)
     return images[order[count:].sort().values], images[order[:count].sort().values]
+
+
+def _open_extra(data: object, trainee: Trainee, seed: int) -> Images:
+    extra = read_images(data, card=replace(trainee.model.card, class_names=None), seed=seed)
+    require(extra.shape == trainee.images.shape, "The extra images must have the shape of the training images.")
+    return replace(extra, labels=None, class_names=None)
+
+
+def _open_teacher(name: ModelName, trainee: Trainee, device: torch.device) -> Model:
+    teacher, probe = copy_of(load(name)).to(device).float().eval(), trainee.images[:8].pixels(device)
+    classes = max(count_outputs(teacher, probe), 2)
+    require(classes == trainee.classes, f"The teacher {describe(name)} has {classes} classes, not {trainee.classes}.")
+    return with_logits(teacher.requires_grad_(False), probe)
+
+
+def _open_store(out: str | Path | None, force: bool, resume: bool, ranks: Ranks) -> Store:
+    require(out is not None or not resume, "--resume needs the --out of the run to go on with.")
+    if out is None:
+        return Store(None, ranks)
+    store = Store(Path(out).expanduser() / "checkpoint", ranks)
+    begun = ranks.once((Path(out).expanduser() / "checkpoint" / "job.pt").exists)
+    require(
+        force or resume or not begun,
+        f"{out} holds an earlier run. Add --resume to go on with it or --force to start over, or choose another --out.",
+    )
+    ranks.once(lambda: TrainReport.check_destination(out, force or (resume and begun)))
+    return store
+
+
+def _identity(settings: dict[str, Any], combination: Combination, course: Course) -> dict[str, Any]:
+    """What must be the same for a checkpoint to belong to this run."""
+    identity = {name: settings[name] for name in ("weights_sha256", "data_sha256", "mean", "std")}
+    identity |= {"method": catalogue.fingerprint(combination.objective), "model": settings["model"] is None}
+    identity |= {"addons": list(map(catalogue.fingerprint, combination.parts)), "seed": course.seed}
+    return identity | {"eps": course.threat and [course.threat.norm, course.threat.eps]} | asdict(course.recipe)
+
+
+def _claim(store: Store, resume: bool, identity: dict[str, Any]) -> None:
+    store.ranks.require_same(identity)
+    earlier = store.read("job") if resume else None
+    if earlier is None:
+        store.clear()
+        store.write("job", identity)
+        return
+    differing = ", ".join(name.removesuffix("_sha256") for name in earlier if earlier[name] != identity.get(name))
+    require(
+        not differing,
+        f"The run in {store.folder} differs from this one in: {differing}. "
+        "Give the same options and files as before, or start over with --force in place of --resume.",
+    )
+
+
+def _how(combination: Combination, course: Course, threat: Threat | None) -> dict[str, Any]:
+    return {
+        "method": catalogue.spell(combination.objective),
+        "addons": list(map(catalogue.spell, combination.parts)),
+        "threat": threat and {"norm": threat.norm, "eps": threat.eps},
+        "recipe": asdict(course.recipe)
+        | {"epochs": round(course.batches * course.replays / course.batches_per_epoch, 2)},
+        "batches": course.batches,
+        "training_images": len(course.images),
+        "seed": course.seed,
+    }
+
+
+def _notes(trainee: Trainee, network: Model, course: Course, changes: dict[str, Any]) -> list[str]:
+    notes = [*trainee.notes, *trainee.images.notes]
+    if trainee.pretrained and "rate" not in changes:
+        notes.append(f"The model is trained already, so the rate was lowered to {course.recipe.rate:g}.")
+    if network.edits:
+        edits = ", ".join(edit.record["id"] for edit in network.edits)  # type: ignore[index, misc]
+        notes.append(
+            f"The model is edited ({edits}), so open it with stockade; model.safetensors alone is not the model."
+        )
+    if network.card.heads and (network.card.architecture or {"source": "python"})["source"] == "python":
+        notes.append(f"To load model.safetensors without stockade, give your class {trainee.classes} outputs.")
+    return notes
+
+
+def _doubts(history: History, closing: RobustnessReport) -> list[str]:
+    doubts = [warning for warning in closing.warnings if not warning.startswith(NEAR_CHANCE)]
+    kept = f"The weights of epoch {history.kept}" if history.kept else "The starting weights"
+    if any(record["epoch"] == history.kept and record.get("one_class") for record in history.epochs):
+        doubts.append("Training collapsed: the model names one class only. Lower --rate or --eps, or raise --epochs.")
+    elif doubts != closing.warnings:
+        doubts.append("The model learned next to nothing. Lower --rate or --eps, or raise --epochs.")
+    if history.fell_back:
+        doubts.append(f"Robustness collapsed in epoch {history.fell_back}, so the run went on with a stronger attack.")
+    if history.stopped and not history.stopped.startswith("Validation"):
+        remedy = "Use n-fgsm or pgd-at." if "collapsed" in history.stopped else "A lower --rate may help."
+        doubts.append(f"{history.stopped} {kept} were kept. {remedy}")
+    elif history.epochs and (history.epochs[-1]["epoch"] in history.collapses or history.epochs[-1].get("one_class")):
+        doubts += [f"The last epoch had collapsed. {kept} were kept."] * (history.kept != history.epochs[-1]["epoch"])
+    elif history.kept == 0:
+        doubts.append("No epoch did as well as the starting weights, so those were kept. A lower --rate may help.")
+    return doubts

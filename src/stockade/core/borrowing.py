@@ -1,11 +1,12 @@
 """Using the caller's model and random state, and handing both back as they were."""
 
 import copy
+import os
 import pickle
 import random
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -19,9 +20,11 @@ Module = TypeVar("Module", bound=nn.Module)
 
 
 def choose_device(device: str | torch.device | None) -> torch.device:
-    """The named device, or else a CUDA GPU if there is one."""
+    """The named device, or else a CUDA GPU if there is one. Under `torchrun`, each process takes its own."""
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
+    if str(device) == "cuda" and "LOCAL_RANK" in os.environ and torch.cuda.device_count() > 1:
+        device = f"cuda:{os.environ['LOCAL_RANK']}"
     try:
         chosen = torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, ImportError) as error:
@@ -37,6 +40,20 @@ def random_state(device: torch.device) -> bytes:
     return pickle.dumps(([state.numpy() for state in states], np.random.get_state(), random.getstate()))
 
 
+def reseed(seed: int, device: torch.device) -> None:
+    """Seed every global generator that a model's own random layers may draw from."""
+    torch.default_generator.manual_seed(seed % 2**63)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed % 2**63)
+
+
+def same_draws(device: torch.device) -> AbstractContextManager[None]:
+    """Whatever torch draws inside, it draws again afterwards."""
+    return torch.random.fork_rng([device] if device.type == "cuda" else [])
+
+
 @contextmanager
 def isolated(seed: int, device: torch.device) -> Iterator[None]:
     """Seeded random state, gradients on and true float32, whatever the caller had set."""
@@ -47,16 +64,12 @@ def isolated(seed: int, device: torch.device) -> Iterator[None]:
         if "torch._dynamo" in sys.modules:  # a compiled model would compile again for each batch size
             stack.enter_context(torch.compiler.set_stance("force_eager"))
 
-        # The model's own random layers may draw from any of these.
-        stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+        stack.enter_context(same_draws(device))
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
-        torch.default_generator.manual_seed(seed % 2**63)
-        random.seed(seed)
-        np.random.seed(seed % 2**32)
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
-            torch.cuda.manual_seed(seed % 2**63)
+        reseed(seed, device)
 
         # cuDNN's default keeps only 10 bits. Its older switch must agree with the newer ones, or reading it raises.
         backends: Any = torch.backends
@@ -87,9 +100,19 @@ def _set_modes(modes: list[tuple[nn.Module, bool]]) -> None:
 
 
 @contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Eval mode, and afterwards each layer's own mode again."""
+    modes = [(layer, layer.training) for layer in module.modules() if hasattr(layer, "training")]
+    try:
+        _set_modes([(layer, False) for layer, _ in modes])
+        yield
+    finally:
+        _set_modes(modes)
+
+
+@contextmanager
 def borrowed(module: Module, device: torch.device) -> Iterator[Module]:
     """The module in eval mode, in float32 and on the device: itself where possible, or else a copy."""
-    modes = [(layer, layer.training) for layer in module.modules() if hasattr(layer, "training")]
     buffers = [
         (layer, name, buffer, buffer.clone())
         for layer in module.modules()
@@ -102,10 +125,9 @@ def borrowed(module: Module, device: torch.device) -> Iterator[Module]:
         for tensor in chain(module.parameters(), module.buffers())
     )
     try:
-        _set_modes([(layer, False) for layer, _ in modes])
-        yield module if fits else copy_of(module).to(device).float()
+        with evaluating(module):
+            yield module if fits else copy_of(module).to(device).float()
     finally:
-        _set_modes(modes)
         # Some layers, such as quantisation observers, update their buffers even in eval mode.
         for layer, name, buffer, values in buffers:
             if getattr(layer, name) is not buffer:

@@ -2,9 +2,12 @@
 
 import dataclasses
 import difflib
+import hashlib
 import importlib
 import inspect
+import sys
 import typing
+from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar
 
@@ -30,15 +33,54 @@ CATALOGUE = {
     "one-pixel": ("attack", "attacks.one_pixel.OnePixel"),
     "bpda": ("attack-addon", "attacks.addons.Bpda"),
     "eot": ("attack-addon", "attacks.addons.Eot"),
-    "standard": ("objective", "training.objectives.Standard"),
-    "fast-at": ("objective", "training.objectives.FastAt"),
+    "auto-at": ("objective", "training.objectives.default.AutoAt"),
+    "standard": ("objective", "training.objectives.one_step.Standard"),
+    "fgsm-at": ("objective", "training.objectives.one_step.FgsmAt"),
+    "kurakin-at": ("objective", "training.objectives.one_step.KurakinAt"),
+    "fast-at": ("objective", "training.objectives.one_step.FastAt"),
+    "n-fgsm": ("objective", "training.objectives.one_step.NFgsm"),
+    "pgd-at": ("objective", "training.objectives.many_steps.PgdAt"),
+    "alp": ("objective", "training.objectives.many_steps.Alp"),
+    "trades": ("objective", "training.objectives.many_steps.Trades"),
+    "mart": ("objective", "training.objectives.many_steps.Mart"),
+    "curriculum-at": ("objective", "training.objectives.paced.CurriculumAt"),
+    "dart": ("objective", "training.objectives.paced.Dart"),
+    "fat": ("objective", "training.objectives.paced.Fat"),
+    "gairat": ("objective", "training.objectives.paced.Gairat"),
+    "mma": ("objective", "training.objectives.mma.Mma"),
+    "adt": ("objective", "training.objectives.adt.Adt"),
+    "llr": ("objective", "training.objectives.llr.Llr"),
+    "ibp": ("objective", "training.objectives.ibp.Ibp"),
+    "free-at": ("objective", "training.objectives.recycling.FreeAt"),
+    "yopo": ("objective", "training.objectives.recycling.Yopo"),
+    "atta": ("objective", "training.objectives.recycling.Atta"),
+    "ensemble-at": ("objective", "training.objectives.ensembles.EnsembleAt"),
+    "dverge": ("objective", "training.objectives.ensembles.Dverge"),
+    "self-training": ("training-addon", "training.addons.extra_data.SelfTraining"),
+    "generated-data": ("training-addon", "training.addons.extra_data.GeneratedData"),
+    "cutout": ("training-addon", "training.addons.mixing.Cutout"),
+    "cutmix": ("training-addon", "training.addons.mixing.CutMix"),
+    "mixup": ("training-addon", "training.addons.mixing.Mixup"),
+    "label-smoothing": ("training-addon", "training.addons.mixing.LabelSmoothing"),
+    "weight-averaging": ("training-addon", "training.addons.weights.WeightAveraging"),
+    "awp": ("training-addon", "training.addons.weights.Awp"),
+    "early-stopping": ("training-addon", "training.validation.EarlyStopping"),
+    "lipschitz-penalty": ("training-addon", "training.addons.penalties.LipschitzPenalty"),
+    "contractive": ("training-addon", "training.addons.penalties.Contractive"),
+    "parseval": ("training-addon", "training.addons.parseval.Parseval"),
+    "feature-denoising": ("model-edit", "training.edits.denoising.FeatureDenoising"),
+    "smooth-at": ("model-edit", "training.edits.smooth.SmoothAt"),
+    "cas": ("model-edit", "training.edits.suppression.Cas"),
 }
+
+_GIVEN_WITH = ("attack-addon", "training-addon", "model-edit")
 
 Role = TypeVar("Role")
 
 
 def ids(role: str | None = None) -> list[str]:
-    return [name for name, (its_role, _) in CATALOGUE.items() if role in (None, its_role)]
+    """Those of one role, of several written as "this or that", or of all."""
+    return [name for name, (its_role, _) in CATALOGUE.items() if role is None or its_role in role.split(" or ")]
 
 
 def method_class(name: str) -> type:
@@ -73,6 +115,18 @@ def spell(method: object) -> str:
     return f"{id_of(method)}:{options}" if options else id_of(method)
 
 
+def fingerprint(method: object) -> str:
+    """As `spell`, and for a user's own method it changes whenever their file or their object's settings do."""
+    if id_of(method) in CATALOGUE:
+        return spell(method)
+    plain = {
+        name: value for name, value in getattr(method, "__dict__", {}).items() if isinstance(value, int | float | str)
+    }
+    file = Path(getattr(sys.modules.get(type(method).__module__), "__file__", None) or "")
+    code = file.read_bytes() if file.is_file() else b""
+    return f"{id_of(method)} {hashlib.sha256(code + repr(plain).encode()).hexdigest()[:12]}"
+
+
 def _from_text(text: str, role: str) -> object:
     file, is_file, rest = text.rpartition(".py:")
     name, _, written = (part.strip() for part in rest.partition(":"))
@@ -99,7 +153,9 @@ def _listed(name: str, role: str) -> type:
     if name in ids(role):
         return method_class(name)
     if name in CATALOGUE:
-        problem = f"{name} has the role {CATALOGUE[name][0]}, not {role}."
+        its_role = CATALOGUE[name][0]
+        flag = "--with" if its_role in _GIVEN_WITH else "--method"
+        problem = f"{name} has the role {its_role}, not {role}, and is given as {flag} {name}."
     else:
         guesses = difflib.get_close_matches(name, ids(role), n=1)
         problem = f"There is no {role} called {name!r}." + (f" Did you mean {guesses[0]}?" if guesses else "")

@@ -1,8 +1,10 @@
 """A network together with all that is needed to feed it images and read its answer."""
 
 import hashlib
-from collections.abc import Mapping
+import json
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,8 +33,20 @@ class Card:
     framing: Framing | None = None
     class_names: tuple[str, ...] | None = None
     logits: str | None = None  # the key or position of the logits, where the network returns several tensors
+    heads: tuple[str, ...] = ()  # layers that were rebuilt for another class count
     history: Mapping[str, Any] = field(default_factory=dict)  # JSON; how it was made
     notes: tuple[str, ...] = ()  # what loading assumed that a reviewer should know
+
+
+class Edit(nn.Module):
+    """A change to what a network computes. It holds its own weights, and leaves the network's code as it is."""
+
+    record: dict[str, Any]  # JSON; how to build it again
+    reads_logits = False  # so it needs one for each class, and is tied to their number
+
+    def forward(self, run: Callable[[Tensor], Tensor], network: nn.Module, inputs: Tensor) -> Tensor:
+        """`run` takes normalised inputs through `network`, with the earlier edits."""
+        raise NotImplementedError
 
 
 class Model(nn.Module):
@@ -41,10 +55,11 @@ class Model(nn.Module):
     mean: Tensor | None
     std: Tensor | None
 
-    def __init__(self, network: nn.Module, card: Card | None = None) -> None:
+    def __init__(self, network: nn.Module, card: Card | None = None, edits: Iterable[nn.Module] = ()) -> None:
         super().__init__()
         self.network, self.card = network, card or Card()
-        self.training = getattr(network, "training", False)  # frozen TorchScript has no mode
+        self.edits = nn.ModuleList(edits)
+        self.training = self.edits.training = getattr(network, "training", False)  # frozen TorchScript has no mode
         device = next(network.parameters(), torch.empty(0)).device
         for name, values in (("mean", self.card.mean), ("std", self.card.std)):
             buffer = None if values is None else torch.tensor(values, dtype=torch.float32, device=device).view(-1, 1, 1)
@@ -61,12 +76,26 @@ class Model(nn.Module):
             pixels = pixels - self.mean
         if self.std is not None:
             pixels = pixels / self.std
-        return find_scores(self.network(pixels), len(pixels), self.card.logits)
+        run: Callable[[Tensor], Tensor] = self._scores
+        for edit in self.edits:
+            run = partial(edit, run, self.network)
+        return run(pixels)
+
+    def _scores(self, inputs: Tensor) -> Tensor:
+        scores = find_scores(self.network(inputs), len(inputs), self.card.logits)
+        return scores.float() if scores.dtype == torch.bfloat16 else scores  # losses need more digits
+
+    def surrogates(self) -> list[Callable[[Tensor], Tensor]]:
+        """An edit that hides gradients offers `surrogate(output)`: other logits for an audit to follow."""
+        offers = [edit.surrogate for edit in self.edits if hasattr(edit, "surrogate")]
+        return [partial(lambda offer, pixels: offer(self(pixels)), offer) for offer in offers]
 
     def digest(self) -> str:
-        """SHA-256 of the bare network's state dict: each name and its bytes, in order of name."""
+        """SHA-256 of the bare network's state dict: each name and its bytes, in order of name. Then any edits."""
         digest = hashlib.sha256()
-        for name, value in sorted(self.network.state_dict().items()):
+        for edit in self.edits:
+            digest.update(json.dumps(getattr(edit, "record", None), sort_keys=True).encode())
+        for name, value in (*sorted(self.network.state_dict().items()), *sorted(self.edits.state_dict().items())):
             if isinstance(value, Tensor):
                 plain = value.dequantize() if value.is_quantized else value.to_dense()
                 digest.update(name.encode())

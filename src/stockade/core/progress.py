@@ -1,6 +1,7 @@
 """Progress bars for long work, and its time limit."""
 
 import math
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -10,10 +11,15 @@ from dataclasses import dataclass
 from stockade.core.errors import require
 
 
+def is_first_process() -> bool:
+    """Under `torchrun`, only one process speaks."""
+    return "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("RANK") == "0"
+
+
 @contextmanager
 def progress(description: str, total: float) -> Iterator[Callable[..., None]]:
     """Yield a function that takes the amount done, and any detail. Silent unless standard error is a terminal."""
-    if not sys.stderr.isatty():
+    if not sys.stderr.isatty() or not is_first_process():
         yield lambda done, detail="": None
         return
 

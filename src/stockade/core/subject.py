@@ -12,6 +12,7 @@ from stockade.core.classifier import Classifier, Passes
 from stockade.core.errors import InputError, first_line, require
 from stockade.core.images import Images
 from stockade.core.judge import Judge
+from stockade.core.model import Model
 from stockade.core.outputs import Forward, OutputKind, Readout
 from stockade.core.progress import Deadline
 from stockade.core.tuning import Anatomy, tune
@@ -24,6 +25,7 @@ class Subject:
     tuned: Classifier  # the same function, faster; what attacks run on
     levers: tuple[str, ...]
     gradient_error: str | None  # why the model cannot be differentiated, if so
+    surrogates: tuple[Forward, ...] = ()  # where the model says that it hides gradients: what to follow as well
 
     @classmethod
     def prepare(
@@ -61,7 +63,8 @@ class Subject:
         original = replace(original, random=_is_random(replace(original, batch_size=len(probe)), probe))
         tuned, levers = tune(module, anatomy, original, read, probe) if tuning else (original, ())
         judge = Judge(wrap(module), readout, original.batch_size, passes, original.random)
-        return cls(judge, original, tuned, levers, gradient_error)
+        surrogates = tuple(map(wrap, module.surrogates())) if isinstance(module, Model) else ()
+        return cls(judge, original, tuned, levers, gradient_error, surrogates)
 
     def until(self, deadline: Deadline) -> "Subject":
         """The same, with searches cut off at the deadline. The judge is never cut off."""

@@ -8,8 +8,20 @@ from torch import Tensor
 
 from stockade.core.images import Images
 from stockade.core.judge import Answers
+from stockade.core.ranks import Ranks
 from stockade.core.spool import Spool
 from stockade.core.threats import Threat
+
+_PER_IMAGE = (
+    "examined",
+    "correct",
+    "broken",
+    "broken_in_8_bits",
+    "predictions",
+    "distances",
+    "clean_accuracy",
+    "accuracy",
+)
 
 
 class Tally:
@@ -40,10 +52,26 @@ class Tally:
     def note_examples(
         self, positions: Tensor, points: Tensor, predictions: Tensor, distances: Tensor, in_8_bits: Tensor
     ) -> None:
-        self._slots[positions] = len(self._examples) + torch.arange(len(positions))
-        self._examples.extend(points)
+        self._keep(positions, points)
         self.predictions[positions], self.distances[positions] = predictions.cpu(), distances.cpu()
         self.broken_in_8_bits[positions] = in_8_bits.cpu()
+
+    def merge(self, ranks: Ranks) -> None:
+        """Take in what the other ranks found, each on images of its own."""
+        self.finished = all(ranks.gather(self.finished))
+        mine, chunks = self.examined.nonzero().squeeze(1), self._chunked(self.broken_positions)
+        for source in range(ranks.size if ranks.size > 1 else 0):
+            positions, count = ranks.share((mine, len(chunks)), source)
+            for name in _PER_IMAGE:
+                getattr(self, name)[..., positions] = ranks.share(getattr(self, name)[..., positions], source)
+            for number in range(count):
+                own = (chunks[number], self.examples(chunks[number])) if source == ranks.rank else None
+                if (chunk := ranks.share(own, source)) is not None and own is None:
+                    self._keep(*chunk)
+
+    def _keep(self, positions: Tensor, points: Tensor) -> None:
+        self._slots[positions] = len(self._examples) + torch.arange(len(positions))
+        self._examples.extend(points)
 
     def count(self, flags: Tensor) -> int:
         return int((flags & self.examined).sum())
@@ -61,6 +89,7 @@ class Tally:
 
     def example_chunks(self) -> Iterator[tuple[Tensor, Tensor]]:
         """All the positions and examples, in order, a few megabytes at a time."""
-        for positions in self.broken_positions.split(max(1, 2**21 // math.prod(self.images.shape))):
-            if len(positions):
-                yield positions, self.examples(positions)
+        return ((positions, self.examples(positions)) for positions in self._chunked(self.broken_positions))
+
+    def _chunked(self, positions: Tensor) -> tuple[Tensor, ...]:
+        return positions.split(max(1, 2**21 // math.prod(self.images.shape))) if len(positions) else ()

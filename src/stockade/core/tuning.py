@@ -3,8 +3,8 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -14,13 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from stockade.core.borrowing import copy_of
+from stockade.core.borrowing import copy_of, evaluating, same_draws
 from stockade.core.classifier import Classifier, Slope
 from stockade.core.layers import Affine, Convolution, Dense
 from stockade.core.outputs import Forward
-
-# Below this many multiply-adds an image, bfloat16 gains too little to pay for its noise, and timings are all jitter.
-_HEAVY = 4_000_000
 
 
 @dataclass
@@ -68,6 +65,11 @@ class Anatomy:
         }
         return anatomy
 
+    @property
+    def heavy(self) -> bool:
+        """Below this, bfloat16 gains too little to pay for its noise, and timings are all jitter."""
+        return self.multiply_adds >= 4_000_000
+
     def batch_size(self, image: Tensor) -> int:
         """On a CPU, about as many images as keep a pass in cache. On a GPU, about 2 GiB of activations."""
         values = max(self.activations, 8 * image[0].numel())
@@ -99,37 +101,56 @@ class _ViewAsReshape(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def tuned_copy(module: nn.Module, anatomy: Anatomy, dtype: torch.dtype, reshape: bool = False) -> Forward:
-    """A frozen copy with batch norms folded and channels last. It shares the weights that it does not change."""
-    shared = {id(weight): nn.Parameter(weight.detach(), requires_grad=False) for weight in module.parameters()}
-    twin = copy_of(module, shared)
-    layers = dict(twin.named_modules())
-    for name, layer in layers.items():
+@contextmanager
+def levers(device: torch.device, dtype: torch.dtype, reshape: bool) -> Iterator[None]:
+    """Run passes in this precision and, with `reshape`, let them call `view` on channels-last tensors."""
+    with ExitStack() as modes:
+        if dtype != torch.float32:  # its cache would go on serving weights that have since changed
+            modes.enter_context(torch.autocast(device.type, dtype, cache_enabled=False))
+        if reshape:
+            modes.enter_context(_ViewAsReshape())
+        yield
+
+
+class TunedCopy:
+    """A frozen copy in eval mode, with batch norms folded and channels last. It shares the weights that it can."""
+
+    def __init__(self, module: nn.Module, anatomy: Anatomy, dtype: torch.dtype, reshape: bool = False) -> None:
+        shared = {id(weight): nn.Parameter(weight.detach(), requires_grad=False) for weight in module.parameters()}
+        self.module, self.anatomy, self.dtype, self.reshape = module, anatomy, dtype, reshape
+        with evaluating(module):
+            self.twin = copy_of(module, shared)
+        self.layers = dict(self.twin.named_modules())
+        self.replaceable = {name: layer for name, layer in self.layers.items() if "forward" not in vars(layer)}
+        self.refresh()
+
+    @torch.no_grad()
+    def refresh(self) -> None:
+        """Catch up with the module, after a training step."""
+        for mine, theirs in zip(self.twin.buffers(), self.module.buffers(), strict=True):
+            mine.data = theirs.clone()
         # Only `forward` is replaced, so code that reads a layer's attributes still finds them.
-        faster: Callable[..., Tensor]
-        if type(layer) is nn.Conv2d and layer.padding_mode == "zeros":
-            norm: Any = layers[anatomy.folds[name]] if name in anatomy.folds else None
-            faster = Convolution(layer, norm, dtype)
-            if norm is not None:
-                norm.forward = nn.Identity().forward
-        elif isinstance(layer, nn.BatchNorm2d) and _is_frozen_norm(layer):
-            faster = Affine(layer)
-        elif type(layer) is nn.Linear and dtype != torch.float32:
-            # Logits in bfloat16 would be too coarse to rank nearby points.
-            faster = Dense(layer, torch.float32 if name == anatomy.head else dtype)
-        else:
-            continue
-        vars(layer).setdefault("forward", faster)
+        folded = set[nn.Module]()
+        for name, layer in self.replaceable.items():
+            if type(layer) is nn.Conv2d and layer.padding_mode == "zeros":
+                norm: Any = self.layers.get(self.anatomy.folds.get(name, "."))
+                vars(layer)["forward"] = Convolution(layer, norm, self.dtype)
+                if norm is not None:
+                    norm.forward = _unchanged
+                    folded.add(norm)
+            elif isinstance(layer, nn.BatchNorm2d) and _is_frozen_norm(layer) and layer not in folded:
+                vars(layer)["forward"] = Affine(layer)
+            elif type(layer) is nn.Linear and self.dtype != torch.float32:
+                # Logits in bfloat16 would be too coarse to rank nearby points.
+                vars(layer)["forward"] = Dense(layer, torch.float32 if name == self.anatomy.head else self.dtype)
 
-    def forward(pixels: Tensor) -> Tensor:
-        with ExitStack() as modes:
-            if dtype != torch.float32:
-                modes.enter_context(torch.autocast(pixels.device.type, dtype))
-            if reshape:
-                modes.enter_context(_ViewAsReshape())
-            return twin(pixels)
+    def __call__(self, pixels: Tensor) -> Tensor:
+        with levers(pixels.device, self.dtype, self.reshape):
+            return self.twin(pixels)
 
-    return forward
+
+def _unchanged(features: Tensor) -> Tensor:
+    return features
 
 
 def tune(
@@ -139,29 +160,29 @@ def tune(
 
     `read` turns a module's forward pass into one that gives logits.
     """
-    heavy = anatomy.multiply_adds >= _HEAVY
+    heavy = anatomy.heavy
     expected, seconds = _trial(original, probe, heavy)
 
     def attempt(dtype: torch.dtype, logit_error: float, alignment: float) -> tuple[Classifier, float] | None:
         for reshape in (False, True):
             try:
-                candidate = replace(original, forward=read(tuned_copy(module, anatomy, dtype, reshape)))
+                candidate = replace(original, forward=read(TunedCopy(module, anatomy, dtype, reshape)))
                 found, taken = _trial(candidate, probe, heavy)
             except Exception:  # any model may reject any lever; the original always works
                 continue
             # A lever gets the benefit of a near tie, so that jitter does not change the choice from run to run.
-            good = _agrees(found, expected, logit_error, alignment) and taken <= 1.3 * seconds
+            good = agrees(found, expected, logit_error, alignment) and taken <= 1.3 * seconds
             return (candidate, taken) if good else None
         return None
 
-    tuned, levers = original, list[str]()
+    tuned, used = original, list[str]()
     if exact := attempt(torch.float32, 1e-4, 0.99):
         tuned, seconds = exact
-        levers += ["channels last", "folded batch norm"] if anatomy.folds else ["channels last"]
+        used += ["channels last", "folded batch norm"] if anatomy.folds else ["channels last"]
     # An undefended network's gradient is so chaotic that any rounding turns it by 30 degrees, and it still serves.
     if heavy and (rough := attempt(torch.bfloat16, 0.05, 0.7)):
-        return replace(tuned, rough_forward=rough[0].forward), (*levers, "bfloat16")
-    return tuned, tuple(levers)
+        return replace(tuned, rough_forward=rough[0].forward), (*used, "bfloat16")
+    return tuned, tuple(used)
 
 
 def _trial(model: Classifier, probe: Tensor, timed: bool) -> tuple[Slope, float]:
@@ -169,14 +190,14 @@ def _trial(model: Classifier, probe: Tensor, timed: bool) -> tuple[Slope, float]
     timings = list[float]()
     while not timings or (timed and len(timings) < 3 and sum(timings) < 0.4):
         start = time.perf_counter()
-        with torch.random.fork_rng([probe.device] if probe.is_cuda else []):  # a random model draws alike every time
+        with same_draws(probe.device):  # a random model draws alike every time
             slope = model.slope(probe, lambda logits, _: logits[:, 1] - logits[:, 0])
         slope.gradient.sum().item()  # waits for a GPU
         timings.append(time.perf_counter() - start)
     return slope, min(timings) if timed else 0.0
 
 
-def _agrees(found: Slope, expected: Slope, logit_error: float, alignment: float) -> bool:
+def agrees(found: Slope, expected: Slope, logit_error: float, alignment: float) -> bool:
     spread = (expected.logits.amax(1) - expected.logits.amin(1)).max()
     if not (found.logits - expected.logits).abs().max() <= logit_error * spread:
         return False

@@ -15,6 +15,7 @@ from stockade.files.normalisation import per_channel
 FORMAT = 1
 CARD_FILE = "stockade.json"
 WEIGHTS_FILE = "model.safetensors"
+EDITS_FILE = "edits.safetensors"
 
 _INTERPOLATIONS = ("nearest", "box", "bilinear", "hamming", "bicubic", "lanczos")
 _SOURCES = ("stockade", "torchvision", "timm", "transformers", "python")
@@ -27,12 +28,8 @@ def save_model(model: Model, folder: Path) -> None:
     card, network = model.card, model.network
     if isinstance(network, nn.DataParallel | nn.parallel.DistributedDataParallel):
         network = network.module
-    tensors = {}
-    for name, value in network.state_dict().items():
-        require(isinstance(value, Tensor), f"The network's state {name} is not a tensor. Keep it in a buffer.")
-        # A copy, since safetensors takes neither tied nor channels-last tensors.
-        tensors[name.replace("_orig_mod.", "")] = value.to("cpu", copy=True).contiguous()
-    record = {
+    files = {WEIGHTS_FILE: _tensors(network)} | ({EDITS_FILE: _tensors(model.edits)} if model.edits else {})
+    record: dict[str, Any] = {
         "format": FORMAT,
         "architecture": card.architecture and dict(card.architecture),
         "preprocessing": {
@@ -45,15 +42,46 @@ def save_model(model: Model, folder: Path) -> None:
         "logits": card.logits,
         "history": dict(card.history),
     }
+    optional = {"heads": card.heads, "edits": [edit.record for edit in model.edits]}
+    record |= {key: value for key, value in optional.items() if value}
     text = json.dumps(record, indent=2, allow_nan=False) + "\n"
     _parse(json.loads(text))  # never write what could not be opened
 
     folder.mkdir(parents=True, exist_ok=True)
     require(not any(folder.iterdir()), f"{folder} is not empty. Save the model into a new folder.")
-    save_file(tensors, folder / WEIGHTS_FILE, metadata={"format": "pt"})
+    for name, tensors in files.items():
+        save_file(tensors, folder / name, metadata={"format": "pt"})
     (folder / CARD_FILE).write_text(text, encoding="utf-8")  # last, so that half a folder is no model folder
-    # safetensors makes its file private, whatever the umask.
-    (folder / WEIGHTS_FILE).chmod((folder / CARD_FILE).stat().st_mode)
+    for name in files:  # safetensors makes them private, whatever the umask
+        (folder / name).chmod((folder / CARD_FILE).stat().st_mode)
+
+
+def _tensors(module: nn.Module) -> dict[str, Tensor]:
+    tensors = {}
+    for name, value in module.state_dict().items():
+        require(isinstance(value, Tensor), f"The network's state {name} is not a tensor. Keep it in a buffer.")
+        # A copy, since safetensors takes neither tied nor channels-last tensors.
+        tensors[name.replace("_orig_mod.", "")] = value.to("cpu", copy=True).contiguous()
+    return tensors
+
+
+def read_edits(folder: Path, network: nn.Module) -> nn.ModuleList:
+    """The folder's edits, for this network. Its card must have been read, which checks their form."""
+    from safetensors import SafetensorError
+    from safetensors.torch import load_file
+
+    from stockade.files.edits import restore_edits
+
+    if not (records := read_json(folder / CARD_FILE).get("edits")):
+        return nn.ModuleList()
+    try:
+        state = load_file(folder / EDITS_FILE)
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"{folder / EDITS_FILE} is missing or damaged. Copy the whole folder again.") from error
+    require(
+        all(value.isfinite().all() for value in state.values()), f"{folder / EDITS_FILE} holds NaN or infinite values."
+    )
+    return restore_edits(network, records, state)
 
 
 def is_model_folder(path: Path) -> bool:
@@ -81,6 +109,14 @@ def _parse(record: dict[str, Any]) -> Card:
     version = record.get("format")
     _expect(_is_count(version), "format", "a whole number")
     require(version == FORMAT, f"it has format {version}, and this version reads {FORMAT}. Upgrade stockade.")
+    heads, edits = record.get("heads", []), record.get("edits", [])
+    _expect(isinstance(heads, list) and all(isinstance(name, str) for name in heads), "heads", "a list of strings")
+    _expect(isinstance(edits, list) and len(edits) <= 8, "edits", "a list of at most 8")
+    for edit in edits:
+        _fields(edit, "an edit", ("id", "options", "layout"))
+        _expect(isinstance(edit["id"], str) and isinstance(edit["options"], dict), "an edit", "an id with options")
+        _expect(isinstance(edit["layout"], dict) and len(edit["layout"]) <= 256, "layout", "a short object")
+    record = {key: value for key, value in record.items() if key not in ("heads", "edits")}
     _fields(record, "the file", ("format", "architecture", "preprocessing", "class_names", "logits", "history"))
     preprocessing = _fields(record["preprocessing"], "preprocessing", ("channels", "framing", "mean", "std"))
     channels, names, logits = preprocessing["channels"], record["class_names"], record["logits"]
@@ -100,6 +136,7 @@ def _parse(record: dict[str, Any]) -> Card:
         framing=None if preprocessing["framing"] is None else _framing(preprocessing["framing"]),
         class_names=None if names is None else tuple(names),
         logits=logits,
+        heads=tuple(heads),
         history=record["history"],
     )
 

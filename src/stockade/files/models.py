@@ -3,7 +3,7 @@
 import copy
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
@@ -14,10 +14,11 @@ from torch import nn
 
 from stockade import zoo
 from stockade.core.errors import InputError, first_line, require
+from stockade.core.heads import resize_heads
 from stockade.core.model import Card, Framing, Model
 from stockade.core.user_code import load_attribute
 from stockade.files.checkpoints import Checkpoint, read_checkpoint
-from stockade.files.folder import WEIGHTS_FILE, is_model_folder, read_card
+from stockade.files.folder import CARD_FILE, WEIGHTS_FILE, is_model_folder, read_card, read_edits, read_json
 from stockade.files.normalisation import PerChannel, per_channel, show
 
 _NOT_NORMALISED = (
@@ -42,6 +43,7 @@ class Task:
 class _Weights:
     checkpoint: Checkpoint
     card: Card | None  # that of the model folder which they came from
+    folder: Path | None = None
 
 
 def load(
@@ -79,7 +81,7 @@ def load(
     card = _normalised(loaded, {name: values for name, values in given.items() if values is not None})
     if logits is not None:
         card = replace(card, logits=str(logits))
-    return loaded if card == loaded.card else Model(loaded.network, card)
+    return loaded if card == loaded.card else Model(loaded.network, card, loaded.edits)
 
 
 def _open(model: object, weights: _Weights | None, task: Task | None) -> Model:
@@ -114,7 +116,13 @@ def _open(model: object, weights: _Weights | None, task: Task | None) -> Model:
 
 def _open_module(module: nn.Module, architecture: Mapping[str, Any] | None, weights: _Weights | None) -> Model:
     model = module if isinstance(module, Model) else Model(module, Card(architecture=architecture))
-    return model if weights is None else _with_weights(weights.checkpoint.load_into(model.network), model.card, weights)
+    if weights is None:
+        return model
+    if weights.card is not None and weights.card.heads:
+        classes = weights.checkpoint.head_size(re.escape(weights.card.heads[0]))
+        require(classes, f"The weights lack their head {weights.card.heads[0]}. Copy the folder again.")
+        resize_heads(model.network, weights.card.heads, classes or 0)
+    return _with_weights(weights.checkpoint.load_into(model.network), model.card, weights, model.edits)
 
 
 def _open_factory(file: str, attribute: str, weights: _Weights | None, task: Task | None) -> Model:
@@ -158,7 +166,8 @@ def _open_folder(folder: Path, weights: _Weights | None) -> Model:
             f"Name the code yourself: --model {shlex.quote(factory)} --weights {shlex.quote(str(folder))}"
         )
     weights = weights or _read_weights(folder)
-    return _with_weights(_restore(card.architecture, weights.checkpoint), card, weights)
+    edits = read_json(folder / CARD_FILE).get("edits", ())
+    return _with_weights(_restore(card.architecture, weights.checkpoint), card, weights, edits)
 
 
 def _open_published(source: str, name: str, weights: _Weights | None, task: Task | None) -> Model:
@@ -188,16 +197,19 @@ def _read_weights(weights: str | Path) -> _Weights:
     folder = path.parent if path.name == WEIGHTS_FILE else path
     if is_model_folder(folder):
         card = read_card(folder)
-        return _Weights(read_checkpoint(folder / WEIGHTS_FILE), card)
+        return _Weights(read_checkpoint(folder / WEIGHTS_FILE), card, folder)
     if path.is_dir():
         raise _not_a_model_folder(path)
     return _Weights(read_checkpoint(weights), None)
 
 
-def _with_weights(network: nn.Module, card: Card, weights: _Weights) -> Model:
-    """The model for a network that has been given `weights`, where `card` describes it with other ones."""
-    if weights.card is not None:
-        return Model(network, replace(weights.card, architecture=card.architecture))
+def _with_weights(network: nn.Module, card: Card, weights: _Weights, edits: Sized = ()) -> Model:
+    """The model for a network that has been given `weights`, where `card` and `edits` go with other ones."""
+    if weights.card is not None and weights.folder is not None:
+        return Model(
+            network, replace(weights.card, architecture=card.architecture), read_edits(weights.folder, network)
+        )
+    require(not edits, "The model is edited, and a weights file holds no edits. Give a model folder as --weights.")
 
     card, origin = replace(card, history={}), weights.checkpoint.origin
     if card.mean is None and card.std is None:

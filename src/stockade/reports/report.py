@@ -3,12 +3,15 @@
 import json
 import os
 import tempfile
+import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
+from warnings import warn
 
-from stockade.core.errors import InputError, require
+from stockade.core.errors import InputError, StockadeWarning, require
+from stockade.core.ranks import current_ranks
 
 FORMAT = 1
 Writers = dict[str, Callable[[Path], object] | None]  # None: this run has no such file, so an older one must go
@@ -24,7 +27,7 @@ class Report:
     finding: str  # the result, in one sentence
     warnings: list[str] = field(default_factory=list)  # reasons to doubt the result
     notes: list[str] = field(default_factory=list)  # what was assumed, or done to the inputs
-    seconds: float
+    seconds: float = 0.0
     settings: dict[str, Any]
     passed: bool | None = None  # whether the gate passed, if there was one
 
@@ -59,12 +62,27 @@ class Report:
         require(force or not taken, f"{folder} already holds {', '.join(taken)}. Choose another --out, or add --force.")
         folders = [name for name in taken if (folder / name).is_dir()]
         require(
-            not folders or (folder / "report.json").is_file(),
+            not folders or any((folder / name).is_file() for name in ("report.json", "checkpoint/job.pt")),
             f"{folder} holds a folder {', '.join(folders)} that is no earlier result. Choose another --out.",
         )
 
+    def conclude(self, started: float, out: str | Path | None, force: bool) -> Self:
+        """The end of every command: stop the clock, save if asked to, and issue the warnings."""
+        self.seconds = time.perf_counter() - started
+        if out is not None:
+            self.save(out, force=force)
+        for warning in self.warnings:
+            warn(warning, StockadeWarning, stacklevel=3)
+        return self
+
     def save(self, out: str | Path, *, force: bool = False) -> Path:
-        """Write report.json, report.html and the other results. Files of other names in the folder are left alone."""
+        """Write report.json, report.html and the other results. Files of other names in the folder are left alone.
+
+        Under `torchrun` only the first process writes.
+        """
+        return self._write(out, force) if current_ranks().leads else Path(out).expanduser()
+
+    def _write(self, out: str | Path, force: bool) -> Path:
         self.check_destination(out, force)
         folder = Path(out).expanduser()
         text = json.dumps(self.to_dict(), indent=2, allow_nan=False, default=lambda number: number.item()) + "\n"

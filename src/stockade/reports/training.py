@@ -14,7 +14,11 @@ from stockade.reports.robustness import RobustnessReport
 @dataclass(kw_only=True, repr=False, eq=False)
 class TrainReport(Report):
     images_per_second: float
+    training_seconds: float  # learning alone, with any helper networks, and over all resumptions
     epochs: list[dict[str, float]]
+    kept_epoch: int | None
+    validation_images: int
+    collapses: list[int]  # epochs
     stopped: str | None
     audit: RobustnessReport  # on held-out images; at eps 0 where there was no threat
     model: Model = field(metadata=NOT_JSON)

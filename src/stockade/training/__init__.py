@@ -1,1 +1,1 @@
-"""The training loop and its objectives."""
+"""The one training loop, and what it can be asked to do."""

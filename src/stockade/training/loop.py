@@ -1,102 +1,125 @@
 """The one training loop."""
 
-import copy
 import math
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 
-from stockade.attacks.pgd import Pgd
-from stockade.core.classifier import Classifier
+from stockade.core.borrowing import reseed
 from stockade.core.errors import require
-from stockade.core.images import Images
-from stockade.core.noise import Noise
-from stockade.core.problem import Problem
 from stockade.core.progress import progress
-from stockade.core.threats import Linf, Threat
-from stockade.training.objectives import Objective
-from stockade.training.recipe import Recipe, crop_and_flip
+from stockade.training.course import Course
+from stockade.training.feed import Feed
+from stockade.training.learner import Learner
+from stockade.training.validation import Record, Validator
 
-_COLLAPSE = 0.2  # a fall this large in accuracy under attack, from its best, ends the run
+SAVE_EVERY = 20.0  # seconds; proportionally more where a checkpoint takes over a second
 
 
 @dataclass
 class History:
-    epochs: list[dict[str, float]] = field(default_factory=list)  # those whose weights were kept
-    images_per_second: float = 0.0
+    batches: int = 0  # done so far
+    images: int = 0  # learned from, replays included
+    seconds: float = 0.0  # spent learning, over all the processes that took the run in turn
+    preparation: float = 0.0  # seconds spent on helper networks
+    losses: list[float] = field(default_factory=list)  # of the epoch under way
+    epochs: list[Record] = field(default_factory=list)  # epoch 0 is the starting weights, if they knew the task
+    kept: int | None = None  # the epoch whose weights are returned
+    collapses: list[int] = field(default_factory=list)
+    fell_back: int | None = None  # the epoch after which the objective gave way to its fallback
     stopped: str | None = None  # why the run ended early
 
+    @property
+    def images_per_second(self) -> float:
+        return self.images / self.seconds if self.seconds else 0.0
 
-def fit(
-    model: nn.Module,
-    images: Images,
-    objective: Objective,
-    threat: Threat | None,
-    recipe: Recipe,
-    *,
-    seed: int,
-    device: torch.device,
-) -> History:
-    """Train `model` in place, and leave it in eval mode with the weights of its last good epoch."""
-    require(len(images) >= 2, "Training needs at least 2 images.")
-    optimiser = torch.optim.SGD(model.parameters(), recipe.rate, momentum=0.9, weight_decay=recipe.weight_decay)
-    order = torch.Generator().manual_seed(seed % 2**63)
-    noise = Noise.seeded(seed, images.indices, device)
-    augment = images.shape[0] > 1 if recipe.augment is None else recipe.augment
-    # Near-equal batches, so that every image is used and batch norm never meets a batch of one.
-    batches = min(math.ceil(len(images) / recipe.batch_size), len(images) // 2)
 
-    def batch_at(positions: torch.Tensor, share_of_eps: float = 1.0) -> Problem:
-        chosen = images[positions]
-        assert chosen.labels is not None
-        budget = Linf(0) if threat is None else type(threat)(threat.eps * share_of_eps)
-        return Problem(chosen.pixels(device), chosen.labels.to(device), budget, noise[positions])
+def fit(model: nn.Module, course: Course, description: str = "Training") -> History:
+    """Train `model` in place, from the store's checkpoint if it has one. It is left in eval mode, at its best."""
+    run, feed = _Run(model, course), Feed(course)
+    history, due = run.history, time.monotonic() + SAVE_EVERY
+    with progress(description, course.batches) as show:
+        while history.batches < course.batches and not history.stopped:
+            number, start = history.batches, time.perf_counter()
+            # The fallback costs about twice as much, so under a time limit it takes every other batch.
+            if not (history.fell_back and course.budget and number % 2):
+                reseed(course.seed_for("step", number, course.ranks.rank), course.device)
+                batch = feed[number]
+                history.losses.append(run.learner.step(batch))
+                history.images += len(batch) * course.ranks.size * course.replays
+            history.seconds += time.perf_counter() - start
+            history.batches += 1
 
-    watched = batch_at(torch.randperm(len(images), generator=order)[:256])
-    # The starting weights count as good, so that a trained model never comes back ruined.
-    good_weights, history, seconds, step = copy.deepcopy(model.state_dict()), History(), 0.0, 0
-    best = 0.0 if threat is None else _accuracy_under_attack(model.eval(), watched)
-    with progress("Training", recipe.epochs * batches) as show:
-        for epoch in range(1, recipe.epochs + 1):
-            model.train()
-            start, total = time.perf_counter(), torch.zeros((), device=device)
-            for positions in torch.randperm(len(images), generator=order).tensor_split(batches):
-                step += 1
-                # Eps grows over the first epoch; at full size from the start, short runs learn one class only.
-                batch = batch_at(positions, min(step / batches, 1))
-                if augment:
-                    batch = replace(batch, clean=crop_and_flip(batch.clean, batch.noise))
-                optimiser.param_groups[0]["lr"] = recipe.rate_at((step - 0.5) / (recipe.epochs * batches))
-                loss = objective.score(model, batch, objective.craft(model, batch))
-                optimiser.zero_grad()
-                loss.backward()
-                optimiser.step()
-                total += loss.detach()
-                show(step, f"epoch {epoch} of {recipe.epochs}")
-            record = {"epoch": epoch, "loss": total.item() / batches}
-            seconds += time.perf_counter() - start
-            history.images_per_second = epoch * len(images) / seconds
-
-            model.eval()
-            if not (math.isfinite(record["loss"]) and all(weight.isfinite().all() for weight in model.parameters())):
-                require(epoch > 1, "The loss became NaN or infinite in the first epoch. Lower --rate.")
-                history.stopped = f"The loss became NaN or infinite in epoch {epoch}."
-                break
-            if threat is not None:
-                record["pgd_accuracy"] = _accuracy_under_attack(model, watched)
-                best = max(best, record["pgd_accuracy"])
-                if best - record["pgd_accuracy"] > _COLLAPSE:
-                    history.stopped = f"Robustness collapsed in epoch {epoch}."
-                    break
-            history.epochs.append(record)
-            good_weights = copy.deepcopy(model.state_dict())
-    model.load_state_dict(good_weights)
-    model.zero_grad()
+            epoch, diverged = number // course.batches_per_epoch + 1, not math.isfinite(sum(history.losses[-1:]))
+            if diverged or history.batches % course.batches_per_epoch == 0 or history.batches == course.batches:
+                run.review(epoch)
+            if course.store.folder and course.ranks.share(time.monotonic() > due):
+                start = time.monotonic()
+                run.save()
+                due = time.monotonic() + SAVE_EVERY * max(1, time.monotonic() - start)
+            show(history.batches, f"epoch {epoch} of {math.ceil(course.batches / course.batches_per_epoch)}")
+    require(run.kept, "The loss became NaN or infinite in the first epoch. Lower --rate.")
+    run.save()
+    model.load_state_dict(run.kept)
+    model.eval().zero_grad()
     return history
 
 
-def _accuracy_under_attack(model: nn.Module, batch: Problem) -> float:
-    classifier = Classifier(model, batch_size=64)
-    return (classifier(Pgd(steps=5).perturb(classifier, batch)).argmax(1) == batch.labels).float().mean().item()
+class _Run:
+    """The state of the loop, and what happens to it between epochs."""
+
+    def __init__(self, model: nn.Module, course: Course) -> None:
+        self.course, self.learner = course, Learner(model.train(), course)
+        self.validator = course.validation and Validator(model, course, course.validation)
+        self.history, self.kept = History(), dict[str, Tensor]()
+        if saved := course.store.read("state"):
+            self.history, self.kept = History(**saved["history"]), saved["kept"]
+            if saved["learner"]:
+                self.learner.restore(saved["learner"])
+            if self.history.fell_back:
+                self._fall_back()
+        elif course.validation and course.validation.knows_task:
+            self.review(0)  # so that a trained model never comes back ruined
+
+    def save(self) -> None:
+        finished = self.history.stopped or self.history.batches == self.course.batches
+        learner = None if finished else self.learner.state()
+        self.course.store.write("state", {"history": asdict(self.history), "kept": self.kept, "learner": learner})
+
+    def review(self, epoch: int) -> None:
+        history, validation, weights = self.history, self.course.validation, self.learner.result()
+        record: Record = {"epoch": epoch}
+        if history.losses:
+            record["loss"], history.losses = sum(history.losses) / len(history.losses), []
+        if not (math.isfinite(record.get("loss", 0)) and all(w.isfinite().all() for w in self.learner.weights)):
+            history.stopped = f"The loss became NaN or infinite in epoch {epoch}."
+            return
+        earlier = list(history.epochs)
+        history.epochs.append(record)
+        if validation is None or self.validator is None:
+            history.kept, self.kept = epoch, weights
+            return
+
+        reseed(self.course.seed_for("validation", epoch), self.course.device)
+        record |= self.validator.measure(weights)
+        if validation.is_worth_keeping(record, earlier):
+            history.kept, self.kept = epoch, weights
+        objective: Any = self.learner.course.objective
+        if validation.has_collapsed(record, earlier):
+            history.collapses.append(epoch)
+            if getattr(objective, "fallback", None):
+                history.fell_back = epoch
+                self.learner.model.load_state_dict(self.kept)
+                self._fall_back()
+            elif getattr(objective, "one_step", False):
+                history.stopped = f"Robustness collapsed in epoch {epoch}, as single-step training can."
+        elif validation.is_out_of_patience(epoch - (history.kept or 0)):
+            history.stopped = f"Validation did not improve after epoch {history.kept}."
+        if hasattr(objective, "after_epoch") and epoch:
+            objective.after_epoch(self.learner, self.validator)
+
+    def _fall_back(self) -> None:
+        objective: Any = self.course.objective
+        self.learner.course = replace(self.course, objective=objective.fallback)

@@ -1,43 +1,34 @@
-"""The settings of the training loop, and the augmentation that they can ask for."""
+"""The settings of the optimiser and of the loop."""
 
 from dataclasses import dataclass
 from typing import Literal
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor
-
 from stockade.core.errors import require, require_positive
-from stockade.core.noise import Noise
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """SGD with momentum 0.9. "steps" divides the rate by 10 at 50% and 75%; "triangle" peaks at mid-run."""
+    """The rate follows `schedule`: "steps" divides it by 10 at each of `drops`; "triangle" peaks at `peak`."""
 
     epochs: int = 30
     batch_size: int = 128
+    optimiser: Literal["sgd", "adam", "muon"] = "sgd"
     rate: float = 0.1
     schedule: Literal["steps", "triangle"] = "steps"
+    drops: tuple[float, ...] = (0.5, 0.75)
+    peak: float = 0.5
     weight_decay: float = 5e-4
     augment: bool | None = None  # None: colour images only, since grey ones are often digits or text
+    ramp: float | None = None  # the share of the run over which eps grows. None: an epoch, but at most a fifth
 
     def __post_init__(self) -> None:
         require_positive(self, "epochs", "rate")
+        require_positive(self, "weight_decay", or_zero=True)
         require(self.batch_size >= 2, f"Training needs a batch size of at least 2, not {self.batch_size}.")
+        require(self.schedule in ("steps", "triangle"), f"The schedule is steps or triangle, not {self.schedule!r}.")
 
     def rate_at(self, done: float) -> float:
         """The rate when this share of the steps is done."""
         if self.schedule == "triangle":
-            return self.rate * (1 - abs(2 * done - 1))
-        return self.rate / 10 ** ((done >= 0.5) + (done >= 0.75))
-
-
-def crop_and_flip(pixels: Tensor, noise: Noise) -> Tensor:
-    """Shift each image by up to an eighth of its shorter side, filling with black, and mirror half of them."""
-    height, width = pixels.shape[2:]
-    margin = min(height, width) // 8
-    top, left = noise.integers(2 * margin + 1, 2).unbind(1)
-    windows = F.pad(pixels, (margin,) * 4).unfold(2, height, 1).unfold(3, width, 1)
-    shifted = windows[torch.arange(len(pixels), device=pixels.device), :, top, left]
-    return torch.where(noise.uniform(1, 1, 1) < 0.5, shifted.flip(3), shifted)
+            return self.rate * min(done / self.peak, (1 - done) / (1 - self.peak))
+        return self.rate / 10 ** sum(done >= drop for drop in self.drops)

@@ -1,0 +1,97 @@
+"""Opening a model and data for training: from scratch, or to fine-tune, with a new head if the classes differ."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from stockade import zoo
+from stockade.commands.inputs import ModelName, Naming, open_labelled, open_model
+from stockade.core.borrowing import copy_of
+from stockade.core.classifier import Classifier
+from stockade.core.errors import require
+from stockade.core.heads import find_heads, resize_heads
+from stockade.core.images import Images
+from stockade.core.model import Framing, Model
+from stockade.core.subject import count_outputs
+from stockade.files.class_names import match_names
+from stockade.files.models import Task
+from stockade.training.job import with_logits
+
+
+@dataclass(frozen=True, eq=False)
+class Trainee:
+    model: Model  # our own copy, whose card describes the data
+    images: Images
+    classes: int
+    pretrained: bool = False
+    knows_task: bool = False
+    notes: tuple[str, ...] = ()
+
+
+def open_trainee(name: ModelName, data: object, naming: Naming, seed: int, device: torch.device) -> Trainee:
+    if isinstance(name, str) and zoo.knows(name) and naming.get("weights") is None:
+        images = open_labelled(data, naming, seed, None)
+        return Trainee(fresh_model(name, images, naming, device), images, _class_count(images))
+
+    # The task allows a backbone without a head. The head that it gets is replaced below, or suits the data.
+    model = copy_of(open_model(name, naming, Task((), 2))).to(device).float().eval()
+    if not any(weight.requires_grad for weight in model.parameters()):
+        model.requires_grad_()
+    require(any(True for _ in model.parameters()), "The model has no weights to train.")
+    known = model.card.class_names
+    numbered = known is not None and all(map(str.isdecimal, known)) and known != tuple(map(str, range(len(known))))
+    images = open_labelled(data, naming, seed, model.card if numbered else replace(model.card, class_names=None))
+    probe = images[:8].pixels(device)
+    classes, own = max(count_outputs(model, probe), 2), _class_count(images)
+
+    matches = match_names(images.class_names, known) if images.class_names and known else []
+    by_name = bool(matches) and all(len(match) == 1 for match in matches)
+    if by_name and images.labels is not None:
+        images = replace(images, labels=torch.tensor(matches)[images.labels, 0], class_names=known)
+    unnamed = images.class_names is None
+    knows = (by_name or own == classes or (unnamed and own < classes)) and _knows_the_task(model, images, device)
+    notes = [*model.card.notes]
+    if by_name or knows or (own == classes and not matches):
+        images = replace(images, class_names=images.class_names or known)
+    else:
+        require(
+            not any(edit.reads_logits for edit in model.edits),
+            "The data has other classes than the model, whose cas heads or ensemble members are tied to the old ones.",
+        )
+        heads, classes = find_heads(model, probe), own
+        resize_heads(model.network, heads, own)
+        model.card = replace(model.card, heads=tuple(heads))
+        notes.append(f"The data's classes are not the model's, so {heads[0]} became a new head for {own} classes.")
+    published = (model.card.architecture or {}).get("source") in ("torchvision", "timm", "transformers")
+    pretrained = knows or published or bool(model.card.history) or naming.get("weights") is not None
+    # A module or a factory may be trained too. Batch norm says so, where there is one.
+    pretrained |= any(name.endswith("num_batches_tracked") and value > 10 for name, value in model.named_buffers())
+    return Trainee(_describing(model, images), images, classes, pretrained, knows, tuple(notes))
+
+
+def fresh_model(name: str, images: Images, naming: Naming, device: torch.device) -> Model:
+    return _describing(open_model(name, naming, Task(images.shape, _class_count(images))).to(device), images)
+
+
+def _describing(model: Model, images: Images) -> Model:
+    framing = replace(model.card.framing or Framing(size=(0, 0)), size=(images.shape[1], images.shape[2]))
+    model.card = replace(model.card, channels=images.shape[0], framing=framing, class_names=images.class_names)
+    return model
+
+
+def _class_count(images: Images) -> int:
+    assert images.labels is not None
+    classes = len(images.class_names or range(int(images.labels.max()) + 1))
+    require(classes >= 2, "The data has only one class, and a classifier needs at least two.")
+    require(classes <= 100_000, f"The labels go up to {classes - 1}. Number the classes from 0, without gaps.")
+    return classes
+
+
+def _knows_the_task(model: Model, images: Images, device: torch.device) -> bool:
+    """Whether it does clearly better, on a sample, than always naming the commonest class."""
+    sample = images[torch.randperm(len(images), generator=torch.Generator().manual_seed(0))[:64]]
+    assert sample.labels is not None
+    pixels = sample.pixels(device)
+    answers = Classifier(with_logits(model, pixels[:8]), batch_size=8)(pixels).argmax(1).cpu()
+    guessing = sample.labels.bincount().max() / len(sample)
+    return bool((answers == sample.labels).float().mean() > guessing + (1 - guessing) / 4)

@@ -1,0 +1,106 @@
+"""The one way to find and read a network's inner features."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from stockade.core.borrowing import evaluating
+from stockade.core.outputs import Forward
+
+
+class Site(NamedTuple):
+    """A layer that runs once, and what it takes and gives for one image."""
+
+    name: str  # as in `named_modules`
+    layer: nn.Module
+    takes: tuple[int, ...]
+    shape: tuple[int, ...]
+    tensor: int  # the same for sites that give the very same tensor
+    rectified: bool  # never negative, as after a ReLU
+    on_trunk: bool  # every path from the pixels to the logits passes through it
+
+
+@contextmanager
+def rewriting(changes: Mapping[nn.Module, Callable[[Any], Any]]) -> Iterator[None]:
+    """Pass each layer's output through a function. One that returns None only looks."""
+    with ExitStack() as hooks:
+        for layer, change in changes.items():
+            hooks.enter_context(layer.register_forward_hook(lambda _, inputs, output, change=change: change(output)))
+        yield
+
+
+@contextmanager
+def capturing(layers: Sequence[nn.Module]) -> Iterator[list[Tensor]]:
+    """The layers' outputs, in the order they are made. The network goes on with copies, which it may overwrite."""
+    outputs: list[Tensor] = []
+
+    def keep(output: Tensor) -> Tensor:
+        outputs.append(output)
+        return output.clone()
+
+    with rewriting(dict.fromkeys(layers, keep)):
+        yield outputs
+
+
+class _Reached(Exception):
+    pass
+
+
+def up_to(forward: Forward, layer: nn.Module, pixels: Tensor) -> Tensor:
+    """The layer's output, without running what comes after it."""
+
+    def stop(output: Tensor) -> None:
+        raise _Reached(output)
+
+    try:
+        with rewriting({layer: stop}):
+            forward(pixels)
+    except _Reached as reached:
+        return reached.args[0]
+    raise AssertionError("the layer never ran")
+
+
+def find_sites(model: nn.Module, pixels: Tensor) -> list[Site]:
+    """The sites in the order they finish, so a block comes after its parts. It watches one pass, and never traces."""
+    seen: list[tuple[Site, Any]] = []
+
+    def note(name: str, layer: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+        if isinstance(output, Tensor) and (node := output.grad_fn) is not None:
+            takes = tuple(getattr(inputs[0], "shape", ())[1:]) if inputs else ()
+            site = Site(name, layer, takes, tuple(output.shape[1:]), id(node), bool((output >= 0).all()), False)
+            seen.append((site, node))
+
+    with evaluating(model), ExitStack() as hooks, torch.enable_grad():
+        for name, layer in model.named_modules():
+            if name and not isinstance(layer, torch.jit.ScriptModule):
+                hooks.enter_context(layer.register_forward_hook(partial(note, name)))
+        source = pixels.detach().requires_grad_().clone()
+        root = model(source.clone()).grad_fn
+    calls, connected = Counter(site.name for site, _ in seen), _reaches(root, source.grad_fn, None)
+    return [
+        site._replace(on_trunk=connected and not _reaches(root, source.grad_fn, node))
+        for site, node in seen
+        if calls[site.name] == 1
+    ]
+
+
+def stage_ends(sites: Sequence[Site]) -> list[Site]:
+    """The last site on the trunk at each resolution, and then at each width of any flat layers."""
+    return list({site.shape[-2:]: site for site in sites if site.on_trunk}.values())
+
+
+def _reaches(root: Any, goal: Any, avoiding: Any) -> bool:
+    visited, waiting = {None, avoiding}, [root]
+    while waiting:
+        node = waiting.pop()
+        if node is goal:
+            return True
+        if node not in visited:
+            visited.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return False

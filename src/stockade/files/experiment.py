@@ -1,0 +1,103 @@
+"""The TOML file that `compare` reads. It never makes code run, unless the call names that code."""
+
+import difflib
+import tomllib
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from stockade import zoo
+from stockade.core.errors import InputError, require
+
+_LARGEST = 2**20  # bytes
+_TEXT, _TEXTS, _COUNT, _NUMBER = "text", "text or a list of texts", "a whole number", "a number"
+_NUMBERS, _COUNTS, _SWITCH, _BUDGET = "a number or a list", "a whole number or a list", "true or false", "a budget"
+_KINDS = {
+    **dict.fromkeys(("name", "method", "model", "weights", "data", "test_data", "extra_data", "classes"), _TEXT),
+    **dict.fromkeys(("norm", "schedule", "logits"), _TEXT),
+    **dict.fromkeys(("with", "teacher"), _TEXTS),
+    **dict.fromkeys(("epochs", "batch_size", "limit", "first"), _COUNT),
+    **dict.fromkeys(("minutes", "rate", "weight_decay"), _NUMBER),
+    **dict.fromkeys(("mean", "std"), _NUMBERS),
+    **dict.fromkeys(("seeds", "size"), _COUNTS),
+    "augment": _SWITCH,
+    "eps": _BUDGET,
+}
+_TYPES = {_TEXT: [str], _TEXTS: [str], _COUNT: [int], _COUNTS: [int], _SWITCH: [bool], _BUDGET: [int, float, str]}
+_LISTS = (_TEXTS, _NUMBERS, _COUNTS)
+_FOR_ALL = ("data", "test_data", "norm", "eps", "seeds", "limit", "first", "classes")  # or the rows would not compare
+
+
+@dataclass(frozen=True)
+class Experiment:
+    shared: dict[str, Any]
+    runs: list[dict[str, Any]]  # each one's own settings
+
+
+def read_experiment(file: str | Path, trusted: Collection[str | Path] = ()) -> Experiment:
+    """Paths in the file are relative to its folder. `trusted` are the Python files that it may name."""
+    path = Path(file).expanduser()
+    require(path.is_file(), f"There is no file {file}. Check the path.")
+    require(path.stat().st_size <= _LARGEST, f"{file} is over 1 MiB, so it is no experiment. Check the path.")
+    try:
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise InputError(f"{file} is not UTF-8 text, as TOML must be. Save it as UTF-8.") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        hint = """Text and fractions need straight quotes, as in eps = "8/255"; paths need / or single quotes."""
+        raise InputError(f"{file} is not valid TOML: {error}. {hint}") from None
+
+    sections = [key for key in table if key.lower() in ("run", "runs")]
+    require(len(sections) <= 1, f"{file} has both {' and '.join(sections)}. Write each row as [[run]].")
+    runs = table.pop(sections[0]) if sections else []
+    require(
+        isinstance(runs, list) and all(isinstance(run, dict) for run in runs), f"{file}: write each row as [[run]]."
+    )
+    allowed = {Path(one).expanduser().resolve() for one in trusted}
+    shared = _settings(table, f"{file}", path.parent, allowed)
+    require("name" not in shared, f"{file}: name belongs to one [[run]].")
+    own = [_settings(run, f"{file}, run {number}", path.parent, allowed) for number, run in enumerate(runs, 1)]
+    for number, run in enumerate(own, 1):
+        misplaced = ", ".join(key for key in run if key in _FOR_ALL)
+        require(
+            not misplaced,
+            f"{file}, run {number}: {misplaced} must be the same for all. Move it above the first [[run]].",
+        )
+    return Experiment(shared, own)
+
+
+def _settings(table: dict[str, Any], where: str, folder: Path, trusted: set[Path]) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for written, value in table.items():
+        key = written.strip().lower().replace("-", "_")
+        guesses = difflib.get_close_matches(key, _KINDS, n=1)
+        hint = f"Did you mean {guesses[0]}?" if guesses else f"There are: {', '.join(sorted(_KINDS))}."
+        require(key in _KINDS, f"{where}: there is no setting {written!r}. {hint}")
+        require(key not in settings, f"{where}: {key} is given twice. Keep one.")
+        kind = _KINDS[key]
+        items = value if isinstance(value, list) and kind in _LISTS else [value]
+        fits = all(type(item) in _TYPES.get(kind, [int, float]) for item in items)
+        require(fits, f"{where}: {key} must be {kind}, not {value!r}.")
+        items = [
+            _located(key, item.strip(), where, folder, trusted) if isinstance(item, str) else item for item in items
+        ]
+        settings[key] = items if kind in _LISTS else items[0]
+    return settings
+
+
+def _located(key: str, text: str, where: str, folder: Path, trusted: set[Path]) -> str:
+    if key in ("weights", "data", "test_data", "extra_data", "classes"):
+        return str(folder / Path(text).expanduser())
+    if key in ("method", "with", "model", "teacher") and ".py:" in text:
+        file, _, rest = text.rpartition(".py:")
+        code = (folder / Path(f"{file}.py").expanduser()).resolve()
+        require(
+            code in trusted, f"{where} names code, which a file never runs unasked. If you trust it, add --trust {code}"
+        )
+        return f"{folder / Path(file).expanduser()}.py:{rest}"
+    if key in ("model", "teacher") and not zoo.knows(text) and (folder / Path(text).expanduser()).exists():
+        place = str((folder / Path(text).expanduser()).absolute())
+        require(".py:" not in place, f"{where}: the path {place} would be read as code. Rename it.")
+        return place
+    return text

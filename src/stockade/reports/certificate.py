@@ -1,0 +1,68 @@
+"""The report of `certify`."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from stockade.core.images import Images
+from stockade.core.statistics import wilson_interval
+from stockade.core.threats import Threat
+from stockade.reports.report import Report
+from stockade.reports.robustness import percent, power
+
+
+@dataclass(kw_only=True, repr=False, eq=False)
+class CertificateReport(Report):
+    norm: str
+    eps: float
+    images: int
+    clean_correct: int
+    certified_correct: int
+    clean_accuracy: float
+    certified_accuracy: float  # a lower bound on robust accuracy
+    clean_interval: tuple[float, float]
+    certified_interval: tuple[float, float]
+    per_class: list[dict[str, Any]]
+    certified: list[int]  # indices into the whole input
+    min_robust: float | None = None
+
+    template: ClassVar = "certificate.html"
+
+    @classmethod
+    def of(
+        cls, images: Images, correct: Tensor, proved: Tensor, threat: Threat, settings: dict[str, Any]
+    ) -> "CertificateReport":
+        assert images.labels is not None
+        count, clean, certified, labels = len(images), int(correct.sum()), int(proved.sum()), images.labels
+        groups = [
+            group.bincount(minlength=int(labels.max()) + 1).tolist()
+            for group in (labels, labels[correct], labels[proved])
+        ]
+        return cls(
+            command="certify",
+            finding=f"The model gets {percent(clean / count)} of {count:,} image{'s' * (count != 1)} right, and it is "
+            f"proved that an attacker who may {power(threat)} leaves it at least {percent(certified / count)}.",
+            settings=settings,
+            norm=threat.norm,
+            eps=threat.eps,
+            images=count,
+            clean_correct=clean,
+            certified_correct=certified,
+            clean_accuracy=clean / count,
+            certified_accuracy=certified / count,
+            clean_interval=wilson_interval(clean, count),
+            certified_interval=wilson_interval(certified, count),
+            per_class=[
+                {
+                    "class": label,
+                    "name": images.class_name(label),
+                    "images": total,
+                    "clean_correct": right,
+                    "certified_correct": safe,
+                }
+                for label, (total, right, safe) in enumerate(zip(*groups, strict=True))
+                if total
+            ],
+            certified=images.indices[proved].tolist(),
+        )

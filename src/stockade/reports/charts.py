@@ -1,0 +1,104 @@
+"""Charts, as SVG that a page can embed."""
+
+import base64
+import io
+from typing import Any
+
+import torch
+
+from stockade.core.numbers import format_eps
+
+_COLOURS = ("#1f5fa8", "#b3402a")
+
+
+def data_uri(kind: str, content: io.BytesIO) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(content.getvalue()).decode()}"
+
+
+def _axes(across: str, up: str) -> Any:
+    from matplotlib.figure import Figure
+
+    axes = Figure(figsize=(7.5, 3.2), layout="constrained").subplots()
+    axes.set(xlabel=across, ylabel=up)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(axis="y", color="#e3e6ea")
+    return axes
+
+
+def _svg(axes: Any) -> str:
+    content = io.BytesIO()
+    axes.figure.savefig(content, format="svg", metadata={"Date": None, "Creator": None})
+    return data_uri("svg+xml", content)
+
+
+def accuracy_chart(reports: dict[str, Any]) -> str:
+    """Accuracy against budget, with its interval; without a budget, against the distances found."""
+    axes = _axes("", "Accuracy (%)")
+    for colour, (name, report) in zip(_COLOURS, reports.items(), strict=False):
+        tally = report.tally
+        axes.set(xlabel=f"Size of the change ({type(tally.threats[0]).__name__})", ylim=(0, 100))
+        if report.eps is None:
+            sizes = [0, *tally.distances[tally.broken_positions].sort().values.tolist()]
+            left = [100 * (report.clean_correct - broken) / report.images for broken in range(len(sizes))]
+            axes.step(sizes, left, where="post", color=colour, label=name)
+            continue
+        points = {0.0: (report.clean_accuracy, *report.clean_interval)}
+        points |= {point["eps"]: (point["robust_accuracy"], *point["robust_interval"]) for point in report.curve}
+        rate, low, high = (100 * torch.tensor(list(points.values()))).T.tolist()
+        axes.plot(list(points), rate, "o-", color=colour, label=name, clip_on=False)
+        axes.fill_between(list(points), low, high, color=colour, alpha=0.15, linewidth=0)
+        if len(points) <= 10:
+            axes.set_xticks(list(points), [format_eps(eps) for eps in points])
+    if len(reports) > 1:
+        axes.legend(frameon=False)
+    return _svg(axes)
+
+
+def training_chart(epochs: list[dict[str, float]]) -> str:
+    axes = _axes("Epoch", "Training loss")
+    _plot(axes, epochs, "loss", 1, color=_COLOURS[0])
+    return _svg(axes)
+
+
+def validation_chart(epochs: list[dict[str, float]], kept: int) -> str:
+    axes = _axes("Epoch", "Held-out accuracy (%)")
+    _plot(axes, epochs, "clean_accuracy", 100, color=_COLOURS[0], label="No attack")
+    _plot(axes, epochs, "robust_accuracy", 100, color=_COLOURS[1], label="Under a short attack (PGD)")
+    axes.axvline(kept, color="#59636e", linestyle=":", label="Kept")
+    axes.set(ylim=(0, 100))
+    axes.figure.legend(frameon=False, loc="outside upper center", ncols=3)
+    return _svg(axes)
+
+
+def _plot(axes: Any, epochs: list[dict[str, float]], key: str, scale: float, **style: str) -> None:
+    if points := [(epoch["epoch"], scale * epoch[key]) for epoch in epochs if key in epoch]:
+        axes.plot(*zip(*points, strict=True), "o-", markersize=3, clip_on=False, **style)
+    axes.xaxis.get_major_locator().set_params(integer=True)
+
+
+def comparison_chart(rows: list[dict[str, Any]]) -> str:
+    """A line for each method, the most robust first: its accuracies, and beside them its cost."""
+    from matplotlib.figure import Figure
+
+    rows = sorted((row for row in rows if row["images"]), key=lambda row: row["robust_accuracy"])
+    figure, places = Figure(figsize=(7.5, 1.3 + 0.24 * len(rows)), layout="constrained"), range(len(rows))
+    accuracy, cost = figure.subplots(1, 2, sharey=True, width_ratios=(3, 1))
+    accuracy.hlines(places, *(100 * torch.tensor([row["robust_interval"] for row in rows])).T, color=_COLOURS[1])
+    marks = (
+        ("robust", "Audited", "o", _COLOURS[1]),
+        ("pgd", "PGD-20", "x", "#59636e"),
+        ("clean", "Clean", "o", _COLOURS[0]),
+    )
+    for kind, label, mark, colour in marks:
+        accuracy.plot(
+            [100 * row[f"{kind}_accuracy"] for row in rows], places, mark, color=colour, label=label, clip_on=False
+        )
+    accuracy.set_yticks(places, [row["name"][:40] for row in rows], parse_math=False)
+    accuracy.set(xlabel="Accuracy (%)", xlim=(0, 100), ylim=(-0.7, len(rows) - 0.3))
+    cost.barh(places, [row["seconds"] for row in rows], color="#b9d0ea")
+    cost.set(xlabel="Seconds of training")
+    for axes in (accuracy, cost):
+        axes.spines[["top", "right"]].set_visible(False)
+    accuracy.grid(color="#e3e6ea")
+    figure.legend(frameon=False, loc="outside upper center", ncols=3)
+    return _svg(accuracy)

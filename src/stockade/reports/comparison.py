@@ -1,0 +1,76 @@
+"""The report of `compare`."""
+
+from dataclasses import dataclass
+from statistics import mean
+from typing import Any, ClassVar
+
+from stockade.core.statistics import wilson_interval
+from stockade.core.threats import Threat
+from stockade.reports.report import Report
+from stockade.reports.robustness import percent, power
+
+_MASKING = 0.08  # PGD overstates a sound defence too, but by less
+
+
+@dataclass(kw_only=True, repr=False, eq=False)
+class ComparisonReport(Report):
+    rows: list[dict[str, Any]]
+
+    template: ClassVar = "comparison.html"
+
+    @classmethod
+    def of(cls, rows: list[dict[str, Any]], threat: Threat, settings: dict[str, Any]) -> "ComparisonReport":
+        best = max((row for row in rows if row["images"]), key=lambda row: row["robust_accuracy"])
+        close = [row for row in rows if row["images"] and row["robust_accuracy"] >= best["robust_interval"][0]]
+        ties = f"; {len(close) - 1} more {'lies' if len(close) == 2 else 'lie'} within its interval" * (len(close) > 1)
+        return cls(
+            command="compare",
+            finding=f"Against an attacker who may {power(threat)}, {best['name']} did best of {len(rows)}, "
+            f"with at most {percent(best['robust_accuracy'])} right{ties}.",
+            warnings=[
+                f"{row['name']}, seed {run['seed']}: {text}"
+                for row in rows
+                for run in row["runs"]
+                for text in run.get("warnings", [f"It failed. {run.get('error')}"])
+            ],
+            settings=settings,
+            rows=rows,
+        )
+
+    def cells(self) -> list[list[str]]:
+        """The table as text, headings first."""
+        table = [["Method", "Clean", "PGD-20", "Audited", "95% interval", "Seconds", "Remarks"]]
+        for row in self.rows:
+            if not row["images"]:
+                table.append([row["name"], *[""] * 5, "failed"])
+                continue
+            rates = [percent(row[f"{name}_accuracy"]) for name in ("clean", "pgd", "robust")]
+            low, high = row["robust_range"]
+            remarks = [f"seeds gave {percent(low)} to {percent(high)}"] * (len(row["runs"]) > 1)
+            remarks += ["PGD is misled"] * row["masks_gradients"]
+            remarks += [f"{percent(row['certified_accuracy'])} proved"] if "certified_accuracy" in row else []
+            interval = " to ".join(map(percent, row["robust_interval"]))
+            table.append([row["name"], *rates, interval, f"{row['seconds']:,.0f}", "; ".join(remarks)])
+        return table
+
+    def to_markdown(self) -> str:
+        header, *rows = ([cell.replace("|", r"\|") for cell in row] for row in self.cells())
+        return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+
+
+def summarise(name: str, runs: list[dict[str, Any]]) -> dict[str, Any]:
+    """Means over the seeds that finished. The interval is that of one test set, since seeds may share it."""
+    done = [run for run in runs if "error" not in run]
+    row: dict[str, Any] = {"name": name, "images": done[0]["images"] if done else 0, "runs": runs}
+    if not done:
+        return row
+    for kind in ("clean", "pgd", "robust", "certified"):
+        if f"{kind}_correct" in done[0]:
+            row[f"{kind}_accuracy"] = mean(run[f"{kind}_correct"] / run["images"] for run in done)
+    robust = [run["robust_correct"] / run["images"] for run in done]
+    return row | {
+        "robust_interval": wilson_interval(row["robust_accuracy"] * row["images"], row["images"]),
+        "robust_range": (min(robust), max(robust)),
+        "masks_gradients": row["pgd_accuracy"] - row["robust_accuracy"] > _MASKING,
+        "seconds": mean(run["seconds"] for run in done),
+    }

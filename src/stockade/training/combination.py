@@ -1,0 +1,77 @@
+"""An objective with its add-ons and edits, and the combinations that make no sense."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol, cast, runtime_checkable
+
+from stockade.core import catalogue
+from stockade.core.errors import require
+from stockade.training.edits import ModelEdit
+from stockade.training.roles import Addon, Objective
+
+_MIXERS = ("cutout", "cutmix", "mixup")
+# Pairs that are refused, and why.
+_CLASHES = {
+    **{
+        ("atta", mixer): "it stores a perturbation for each image, and that add-on changes the image"
+        for mixer in _MIXERS
+    },
+    **{
+        ("mma", mixer): "it stores a distance for each image, and that add-on changes the image"
+        for mixer in _MIXERS[1:]
+    },
+    ("yopo", "awp"): "it sums gradients over several passes, so there is no one loss to perturb the weights against",
+    ("ibp", "cas"): "no interval bound passes the heads' choice of class",
+    ("ibp", "feature-denoising"): "no interval bound passes the denoising blocks",
+    ("llr", "cas"): "the heads' choice of class makes the loss jump, so it cannot be linear",
+    **{("dverge", edit): "its members are copies of the bare network" for edit in catalogue.ids("model-edit")},
+    ("dverge", "parseval"): "that add-on is for one network",
+    ("self-training", "generated-data"): "each fills the same share of the batch",
+}
+
+
+@runtime_checkable
+class _Part(Protocol):
+    """Anything; which of the two roles it has is checked afterwards."""
+
+
+@dataclass(frozen=True)
+class Combination:
+    objective: Objective
+    parts: tuple[object, ...]  # add-ons and edits; some are both
+
+    @classmethod
+    def of(cls, method: object, addons: Sequence[object], *, extra_data: bool, teachers: bool) -> "Combination":
+        objective = catalogue.resolve(method, "objective", Objective)
+        parts = [cast(object, catalogue.resolve(addon, "training-addon or model-edit", _Part)) for addon in addons]
+        for part in parts:
+            require(isinstance(part, Addon | ModelEdit), f"{part!r} is no add-on. Give an id, or subclass Addon.")
+        names = [catalogue.id_of(method) for method in (objective, *parts)]
+        for name in names:
+            require(names.count(name) == 1, f"{name} is given twice. Keep one.")
+        implied = [*getattr(objective, "addons", ()), *(["self-training"] if extra_data else [])]
+        parts += [
+            catalogue.resolve(text, "training-addon or model-edit", _Part)
+            for text in implied
+            if text.partition(":")[0] not in names
+        ]
+
+        names = [catalogue.id_of(method) for method in (objective, *parts)]
+        for (first, second), reason in _CLASHES.items():
+            require(not {first, second} <= set(names), f"{first} cannot be combined with {second}: {reason}.")
+        require(extra_data or "self-training" not in names, "self-training needs more images. Give --extra-data.")
+        require(
+            not teachers or getattr(objective, "takes_teachers", False),
+            f"{names[0]} has no use for --teacher. Leave it out, or use ensemble-at.",
+        )
+        return cls(objective, tuple(parts))
+
+    @property
+    def addons(self) -> tuple[Addon, ...]:
+        """Averaging goes last, so that it sees the weights as the others leave them."""
+        addons = (part for part in self.parts if isinstance(part, Addon))
+        return tuple(sorted(addons, key=lambda addon: catalogue.id_of(addon) == "weight-averaging"))
+
+    @property
+    def edits(self) -> tuple[ModelEdit, ...]:
+        return tuple(part for part in (*self.parts, self.objective) if isinstance(part, ModelEdit))
