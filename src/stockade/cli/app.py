@@ -218,7 +218,8 @@ def compare(
         force: Train every row again.
     """
     run = RunOptions(out=out or Path("runs", experiment.stem), force=force, device=device)
-    options = keywords(run) | {"seed": seed, "resume": resume}
+    options = keywords(run)
+    options.update(seed=seed, resume=resume)
     report = stockade.compare(experiment, method=method, data=data, test_data=test_data, trust=trust, **options)
     if is_first_process():
         print(report.to_markdown(), end="\n\n")

@@ -46,7 +46,7 @@ def compare(
         resume: Replace a finished table, and train only the rows that are new or changed.
     """
     started, read = time.perf_counter(), read_experiment(experiment, listed(trust))
-    given = {"data": data, "test_data": test_data, "seeds": None if seed is None else [seed]}
+    given: dict[str, Any] = {"data": data, "test_data": test_data, "seeds": None if seed is None else [seed]}
     shared = read.shared | {name: value for name, value in given.items() if value is not None}
     require("data" in shared, f'{experiment} names no data. Add data = "...", or give --data.')
     require("eps" in shared, f'{experiment} names no budget. Add one, as in eps = "8/255".')
@@ -55,12 +55,12 @@ def compare(
     runs = [shared | own for own in (*read.runs, *({"method": one} for one in listed(method)))]
     require(runs, f"{experiment} has no rows. Add a [[run]] with a method.")
     plans = [_checked(run, threat, number) for number, run in enumerate(runs, 1)]
-    names = [run.pop("name", None) or _name(run, plan) for run, plan in zip(runs, plans, strict=True)]
+    names: list[str] = [run.pop("name", None) or _name(run, plan) for run, plan in zip(runs, plans, strict=True)]
     for name in names:
         require(names.count(name) == 1, f"Two rows are called {name!r}. Give each a name of its own.")
     current_ranks().once(lambda: ComparisonReport.check_destination(out, force or resume))
 
-    rows = []
+    rows = list[dict[str, Any]]()
     for name, run, plan in zip(names, runs, plans, strict=True):
         results = []
         for one in seeds:

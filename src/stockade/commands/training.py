@@ -89,8 +89,8 @@ def train(
     """
     started, teachers = time.perf_counter(), listed(teacher)
     combination, threat = combine(method, addons, threat, extra_data=extra_data is not None, teachers=bool(teachers))
-    given = {"epochs": epochs, "batch_size": batch_size, "rate": rate, "weight_decay": weight_decay}
-    given |= {"schedule": schedule, "augment": augment}  # type: ignore[dict-item]
+    given: dict[str, Any] = {"epochs": epochs, "batch_size": batch_size, "rate": rate, "weight_decay": weight_decay}
+    given |= {"schedule": schedule, "augment": augment}
     changes: dict[str, Any] = {name: np.asarray(value).item() for name, value in given.items() if value is not None}
     Recipe(**changes)  # checks them
     require(minutes is None or 0 < minutes < np.inf, f"minutes must be above 0, not {minutes}.")
@@ -112,7 +112,7 @@ def train(
         course = replace(course, extra=extra, teachers=frozen, ranks=ranks, store=store)
         require(course.batches_per_epoch, f"Training needs at least {2 * ranks.size} images, besides those held out.")
 
-        inputs = {"minutes": minutes, "processes": ranks.size, "test_data_sha256": held_out.digest()}
+        inputs: dict[str, Any] = {"minutes": minutes, "processes": ranks.size, "test_data_sha256": held_out.digest()}
         inputs |= {"extra_data_sha256": extra and extra.digest(), "teacher_sha256": [one.digest() for one in frozen]}
         _claim(store, resume, _identity(settings, combination, course) | inputs)
 
@@ -178,11 +178,6 @@ def _plan(
     device: torch.device,
 ) -> Course:
     objective = combination.objective
-    recipe = getattr(objective, "recipe", Recipe())
-    if hasattr(objective, "recipe_for"):
-        recipe = objective.recipe_for(threat, trainee.pretrained)
-    recipe = replace(recipe, **{"rate": recipe.rate / (10 if trainee.pretrained else 1)} | changes)
-
     asked = next((addon for addon in combination.addons if isinstance(addon, EarlyStopping)), None)
     rule, validation = asked or Validation.DEFAULT_RULE, None
     if (count := min(rule.images, len(images) // 10)) >= (1 if asked else 10):
@@ -192,12 +187,12 @@ def _plan(
         validation or not (asked or getattr(objective, "patience", None)),
         "There are too few images to hold some out for validation. Leave out early-stopping and patience.",
     )
-    return Course(
+    course = Course(
         images=images,
         classes=trainee.classes,
         objective=objective,
         addons=combination.addons,
-        recipe=recipe,
+        recipe=getattr(objective, "recipe", Recipe()),
         # Only if it is trained against: an ordinary model has no robustness to watch.
         threat=None if getattr(objective, "norms", None) == () else threat,
         validation=validation,
@@ -205,6 +200,9 @@ def _plan(
         seed=seed,
         device=device,
     )
+    course = objective.fitted(trainee.model, course) if hasattr(objective, "fitted") else course
+    rate = course.recipe.rate / (10 if trainee.pretrained else 1)
+    return replace(course, recipe=replace(course.recipe, **{"rate": rate} | changes))
 
 
 def _split(images: Images, count: int, seed: int) -> tuple[Images, Images]:
@@ -264,7 +262,7 @@ def _claim(store: Store, resume: bool, identity: dict[str, Any]) -> None:
 
 def _how(combination: Combination, course: Course, threat: Threat | None) -> dict[str, Any]:
     return {
-        "method": catalogue.spell(combination.objective),
+        "method": catalogue.spell(course.objective),
         "addons": list(map(catalogue.spell, combination.parts)),
         "threat": threat and {"norm": threat.norm, "eps": threat.eps},
         "recipe": asdict(course.recipe)

@@ -26,7 +26,7 @@ class Site(NamedTuple):
 
 
 @contextmanager
-def rewriting(changes: Mapping[nn.Module, Callable[[Any], Any]]) -> Iterator[None]:
+def rewriting(changes: Mapping[Any, Callable[[Any], Any]]) -> Iterator[None]:
     """Pass each layer's output through a function. One that returns None only looks."""
     with ExitStack() as hooks:
         for layer, change in changes.items():

@@ -15,7 +15,7 @@ def find_heads(model: Model, probe: Tensor) -> list[str]:
     """The last learned layer to run, and any of its width that run only in training, as auxiliary heads do."""
     layers = {layer: name for name, layer in model.network.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)}
     order: list[nn.Linear | nn.Conv2d] = []
-    with evaluating(model), torch.no_grad(), rewriting({one: lambda _, one=one: order.append(one) for one in layers}):  # type: ignore[misc]
+    with evaluating(model), torch.no_grad(), rewriting({one: lambda _, one=one: order.append(one) for one in layers}):
         outputs = model(probe.clone())[0].numel()
     require(
         order and len(order[-1].weight) == outputs and layers[order[-1]],

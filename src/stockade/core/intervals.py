@@ -55,9 +55,9 @@ class Box(Tensor):
             return func(args[0].centre, *args[1:], **kwargs)
         in_place = kwargs.pop("inplace", False) or (name.endswith("_") and not name.endswith("__"))
         if name in _KEEP_THE_ORDER and args[0].ndim == 2 and kwargs.get("dim", [*args, 1][1]) in (None, 1, -1):
-            result = cls.of(args[0].centre, args[0].radius)
-            result.made_by, result.final = args[0].made_by, True
-            return result
+            ranked = cls.of(args[0].centre, args[0].radius)
+            ranked.made_by, ranked.final = args[0].made_by, True
+            return ranked
         if name.startswith("dropout") and not kwargs.get("training", True):
             return args[0]
 
@@ -82,6 +82,8 @@ def _apply(name: str, func: Callable[..., Any], args: Any, kwargs: dict[str, Any
         )
     if any(isinstance(value, Box) for value in kwargs.values()) or any(getattr(arg, "final", False) for arg in args):
         return None
+    if name in ("__rsub__", "neg"):
+        return _arithmetic("sub", args[1] if args[1:] else 0, args[0])
     if name in ("add", "sub", "mul", "div") and len(args) == 2 and not kwargs:
         return _arithmetic(name, *args)
     box, *rest = args
@@ -117,7 +119,7 @@ def _arithmetic(name: str, first: Any, second: Any) -> Box | None:
     )
     if name in ("add", "sub"):
         centre = left + right if name == "add" else left - right
-        return Box.of(centre, (left_radius + right_radius).expand_as(centre))
+        return Box.of(centre, torch.zeros_like(centre) + left_radius + right_radius)
     if not isinstance(second, Box):
         return (
             Box.of(left * right, left_radius * abs(right))

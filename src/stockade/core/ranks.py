@@ -85,5 +85,5 @@ def current_ranks() -> Ranks:
 def _join() -> Ranks:
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
     dist.init_process_group(backend, timeout=timedelta(days=1))  # one shard of an audit can far outlast another
-    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
     return Ranks(dist.get_rank(), dist.get_world_size())

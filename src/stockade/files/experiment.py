@@ -24,7 +24,14 @@ _KINDS = {
     "augment": _SWITCH,
     "eps": _BUDGET,
 }
-_TYPES = {_TEXT: [str], _TEXTS: [str], _COUNT: [int], _COUNTS: [int], _SWITCH: [bool], _BUDGET: [int, float, str]}
+_TYPES: dict[str, list[type]] = {
+    _TEXT: [str],
+    _TEXTS: [str],
+    _COUNT: [int],
+    _COUNTS: [int],
+    _SWITCH: [bool],
+    _BUDGET: [int, float, str],
+}
 _LISTS = (_TEXTS, _NUMBERS, _COUNTS)
 _FOR_ALL = ("data", "test_data", "norm", "eps", "seeds", "limit", "first", "classes")  # or the rows would not compare
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, cast, runtime_checkable
 
 from stockade.core import catalogue
 from stockade.core.errors import require
 from stockade.training.edits import ModelEdit
 from stockade.training.roles import Addon, Objective
 
+_ROLES = "training-addon or model-edit"
 _MIXERS = ("cutout", "cutmix", "mixup")
 # Pairs that are refused, and why.
 _CLASHES = {
@@ -30,11 +30,6 @@ _CLASHES = {
 }
 
 
-@runtime_checkable
-class _Part(Protocol):
-    """Anything; which of the two roles it has is checked afterwards."""
-
-
 @dataclass(frozen=True)
 class Combination:
     objective: Objective
@@ -43,20 +38,15 @@ class Combination:
     @classmethod
     def of(cls, method: object, addons: Sequence[object], *, extra_data: bool, teachers: bool) -> "Combination":
         objective = catalogue.resolve(method, "objective", Objective)
-        parts = [cast(object, catalogue.resolve(addon, "training-addon or model-edit", _Part)) for addon in addons]
+        parts = [catalogue.resolve(addon, _ROLES, object) for addon in addons]
         for part in parts:
             require(isinstance(part, Addon | ModelEdit), f"{part!r} is no add-on. Give an id, or subclass Addon.")
         names = [catalogue.id_of(method) for method in (objective, *parts)]
         for name in names:
             require(names.count(name) == 1, f"{name} is given twice. Keep one.")
-        implied = [*getattr(objective, "addons", ()), *(["self-training"] if extra_data else [])]
-        parts += [
-            catalogue.resolve(text, "training-addon or model-edit", _Part)
-            for text in implied
-            if text.partition(":")[0] not in names
-        ]
-
-        names = [catalogue.id_of(method) for method in (objective, *parts)]
+        if extra_data and "self-training" not in names:
+            parts.append(catalogue.resolve("self-training", _ROLES, object))
+            names.append("self-training")
         for (first, second), reason in _CLASHES.items():
             require(not {first, second} <= set(names), f"{first} cannot be combined with {second}: {reason}.")
         require(extra_data or "self-training" not in names, "self-training needs more images. Give --extra-data.")

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,8 @@ from stockade.training.store import Store
 
 if TYPE_CHECKING:
     from stockade.training.validation import Validation
+
+_NETWORKS = {"small-cnn": 0, "small-cnn-32": 6, "small-cnn-48": 25, "small-cnn-64": 60, "preact-resnet18": 100}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -36,6 +39,8 @@ class Course:
     validation: "Validation | None" = None
     pretrained: bool = False  # whether the starting weights are worth anything
     budget: int | None = None  # a number of batches, fitted to the time, in place of the recipe's epochs
+    # Where the network is left to us: the choices, and the epochs that each must get to beat the one before.
+    networks: Mapping[str, int] = field(default_factory=_NETWORKS.copy)
     speed: Speed = field(default_factory=Speed)
     ranks: Ranks = field(default_factory=Ranks)
     store: Store = field(default_factory=Store)

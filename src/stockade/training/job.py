@@ -21,20 +21,17 @@ from stockade.training.edits import apply_edit
 from stockade.training.loop import History, fit
 from stockade.training.speed import Speed, choose_speed
 
-# The networks that a time limit chooses among, and the epochs that each must get to beat the one before.
-_LADDER = {"small-cnn": 0, "small-cnn-32": 20, "small-cnn-48": 30, "small-cnn-64": 50, "preact-resnet18": 100}
-
 
 def choose_network(build: Callable[[str], Model], method: Combination, course: Course, seconds: float | None) -> str:
-    """The largest built-in network that can still be trained for long enough."""
+    """The largest built-in network that can still be trained for long enough. With no limit, a small one."""
+    chosen, *larger = course.networks
     if seconds is None:
-        return getattr(course.objective, "network", "small-cnn")
-    chosen, *larger = _LADDER
+        return larger[0] if course.threat else chosen
     for name in larger:
         model = build(name)
         trial = replace(course, speed=course.ranks.share(_edit_and_tune(model, method, course)))
         batches = affordable_batches(model, trial, seconds, 0, patience=min(seconds / 1000, 1))
-        if batches * course.replays < _LADDER[name] * course.batches_per_epoch:
+        if batches * course.replays < course.networks[name] * course.batches_per_epoch:
             break
         chosen = name
     return chosen
@@ -71,7 +68,6 @@ def run_job(
                 )
                 course = replace(course, budget=min(budget, most))
             history = fit(model, course)
-    Speed().lay_out(model)
     return replace(history, preparation=prepared), course
 
 

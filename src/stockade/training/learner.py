@@ -34,7 +34,8 @@ class Learner:
 
     @functools.cached_property
     def sites(self) -> list[Site]:
-        return find_sites(self.model, self.probe)
+        with self.course.speed.applied(self.course.device, exact=True):
+            return find_sites(self.model, self.probe)
 
     @functools.cached_property
     def _frozen(self) -> Frozen:
@@ -79,7 +80,7 @@ class Learner:
         return loss.reshape(())
 
     def penalty(self, batch: Batch) -> Tensor | float:
-        with replace(self.course.speed, bfloat16=False).applied(self.course.device):
+        with self.course.speed.applied(self.course.device, exact=True):
             return sum(addon.penalty(self, batch) for addon in self.course.addons)
 
     def backward(self, loss: Tensor) -> Tensor:

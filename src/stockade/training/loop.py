@@ -13,6 +13,7 @@ from stockade.core.progress import progress
 from stockade.training.course import Course
 from stockade.training.feed import Feed
 from stockade.training.learner import Learner
+from stockade.training.speed import Speed
 from stockade.training.validation import Record, Validator
 
 SAVE_EVERY = 20.0  # seconds; proportionally more where a checkpoint takes over a second
@@ -63,6 +64,7 @@ def fit(model: nn.Module, course: Course, description: str = "Training") -> Hist
     require(run.kept, "The loss became NaN or infinite in the first epoch. Lower --rate.")
     run.save()
     model.load_state_dict(run.kept)
+    Speed().lay_out(model)
     model.eval().zero_grad()
     return history
 
@@ -72,7 +74,7 @@ class _Run:
 
     def __init__(self, model: nn.Module, course: Course) -> None:
         self.course, self.learner = course, Learner(model.train(), course)
-        self.validator = course.validation and Validator(model, course, course.validation)
+        self.validator = Validator(model, course, course.validation) if course.validation else None
         self.history, self.kept = History(), dict[str, Tensor]()
         if saved := course.store.read("state"):
             self.history, self.kept = History(**saved["history"]), saved["kept"]
@@ -82,8 +84,12 @@ class _Run:
                 self._fall_back()
         elif course.validation and course.validation.knows_task:
             self.review(0)  # so that a trained model never comes back ruined
+        self.saved = self.history.batches
 
     def save(self) -> None:
+        if self.saved == self.history.batches:
+            return
+        self.saved = self.history.batches
         finished = self.history.stopped or self.history.batches == self.course.batches
         learner = None if finished else self.learner.state()
         self.course.store.write("state", {"history": asdict(self.history), "kept": self.kept, "learner": learner})

@@ -32,8 +32,9 @@ class Speed:
                 weight.data = weight.data.clone(memory_format=layout)
 
     @contextmanager
-    def applied(self, device: torch.device) -> Iterator[None]:
-        with levers(device, self.dtype, self.reshape):
+    def applied(self, device: torch.device, exact: bool = False) -> Iterator[None]:
+        """Every pass through a model that is laid out belongs in here."""
+        with levers(device, torch.float32 if exact else self.dtype, self.reshape):
             yield
 
 
@@ -41,7 +42,7 @@ class Frozen:
     """A model in eval mode, as attacks take it. Call it again after the weights change."""
 
     def __init__(self, model: nn.Module, probe: Tensor, speed: Speed) -> None:
-        with evaluating(model):
+        with evaluating(model), speed.applied(probe.device, exact=True):
             anatomy = Anatomy.of(model, probe[:2])
         self.model, self.batch_size = model, anatomy.batch_size(probe) * (1 + speed.bfloat16)
         self.twin = TunedCopy(model, anatomy, speed.dtype, speed.reshape) if speed.channels_last else None

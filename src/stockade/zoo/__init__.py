@@ -15,6 +15,7 @@ from stockade.zoo.small_cnn import SmallCNN, size_fitting
 NAMES = (
     "small-cnn",
     "small-cnn-48",
+    "silu-cnn",
     "resnet20",
     "resnet32",
     "resnet44",
@@ -24,9 +25,9 @@ NAMES = (
     "wrn-16-4",
     "wrn-28-10",
 )
-"""Every fixed name, with examples of the families `small-cnn-WIDTH` and `wrn-DEPTH-WIDTH`."""
+"""Every fixed name, with examples of the families `small-cnn-WIDTH`, `silu-cnn-WIDTH` and `wrn-DEPTH-WIDTH`."""
 
-_SMALL_CNN = re.compile(r"small-cnn(?:-([0-9]{1,6}))?")
+_SMALL_CNN = re.compile(r"(small|silu)-cnn(?:-([0-9]{1,6}))?")
 _WIDE_RESNET = re.compile(r"wrn-([0-9]{1,6})-([0-9]{1,6})")
 
 
@@ -38,9 +39,9 @@ def build(name: str, *, channels: int, size: tuple[int, int], classes: int) -> n
     """A network with fresh weights, drawn from torch's global generator. `size` is height and width."""
     require(min(channels, *size, classes) > 0, "The channel count, image size and class count must be 1 or more.")
     if match := _SMALL_CNN.fullmatch(name):
-        width = int(match[1] or 16)
+        width = int(match[2] or 16)
         require(4 <= width <= 512, f"{name}: the width must lie between 4 and 512, as in small-cnn-48.")
-        return SmallCNN(channels, size, classes, width)
+        return SmallCNN(channels, size, classes, width, smooth=match[1] == "silu")
     if match := _WIDE_RESNET.fullmatch(name):
         depth, width = int(match[1]), int(match[2])
         require(depth in range(10, 107, 6), f"{name}: the depth must be one of 10, 16, 22, ..., 106, as in wrn-28-10.")

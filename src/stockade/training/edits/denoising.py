@@ -58,7 +58,8 @@ class Denoiser(nn.Module):
         nn.init.zeros_(self.norm.weight)
 
     def forward(self, features: Tensor) -> Tensor:
-        return features + self.norm(self.mix(self.denoise(features)))
+        # With `alpha`, so that parseval does not take it for one of the network's own residual sums.
+        return features.add(self.norm(self.mix(self.denoise(features))), alpha=1)
 
     def denoise(self, features: Tensor) -> Tensor:
         if self.kind in ("mean", "median"):

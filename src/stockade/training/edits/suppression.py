@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -58,7 +59,7 @@ class Suppression(Edit):
     def forward(self, run: Callable[[Tensor], Tensor], network: nn.Module, inputs: Tensor) -> Tensor:
         heads: list[tuple[float, Tensor]] = []
 
-        def suppress(head: nn.Linear, features: Tensor) -> Tensor:
+        def suppress(head: Any, features: Tensor) -> Tensor:
             scores = head(features.mean((2, 3))).float()
             heads.append((self.beta / len(self.heads), scores))
             classes = scores.argmax(1)

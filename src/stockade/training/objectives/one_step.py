@@ -13,6 +13,11 @@ from stockade.training.batch import Batch
 from stockade.training.recipe import Recipe
 
 
+def noisy_start(batch: Batch, spread: float) -> Tensor:
+    """Uniform noise of up to `spread` on every value, whatever the budget."""
+    return batch.noise.uniform(*batch.clean.shape[1:]).sub_(0.5).mul_(2 * spread).add_(batch.clean).clamp_(0, 1)
+
+
 def step_from(start: Tensor, gradient: Tensor, batch: Batch, size: Tensor | float) -> Tensor:
     """The steepest step of this size, kept within the pixel range."""
     return (start + size * batch.threat.direction(gradient)).clamp_(0, 1)
@@ -34,7 +39,7 @@ class Standard:
 
 @dataclass(frozen=True, kw_only=True)
 class _OneStep(Standard):
-    norms: ClassVar = ("linf", "l2")
+    norms: ClassVar[tuple[str, ...]] = ("linf", "l2")
     one_step: ClassVar = True
 
 
@@ -137,6 +142,5 @@ class NFgsm(_OneStep):
         require_positive(self, "noise", or_zero=True)
 
     def craft(self, model: nn.Module, batch: Batch) -> Tensor:
-        spread = self.noise * batch.threat.eps
-        start = (batch.clean + spread * (2 * batch.noise.uniform(*batch.clean.shape[1:]) - 1)).clamp_(0, 1)
+        start = noisy_start(batch, self.noise * batch.threat.eps)
         return step_from(start, batch.live(model).slope(start, batch.attack_loss).gradient, batch, batch.threat.eps)

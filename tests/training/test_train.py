@@ -1,0 +1,171 @@
+"""`train` as users call it."""
+
+import json
+
+import pytest
+import torch
+from lessons import batch_of, noise_images, same, shaded_images, weights_of
+from torch import nn
+from toys import linear_task, small_cnn
+
+import stockade
+from stockade import L2, InputError, Linf
+from stockade.commands.demonstration import SAMPLE
+from stockade.core import catalogue
+from stockade.core.model import Card, Model
+from stockade.training import budgeting
+from stockade.training.objectives.one_step import Standard
+
+pytestmark = pytest.mark.filterwarnings("ignore::stockade.StockadeWarning")
+DATA = shaded_images()
+QUICK = {"generated-data": "generated-data:width=8,sampling_steps=2,ratio=0.2", "free-at": "free-at:replays=2"}
+TRAIN_ATTACKS = {"fast-at", "n-fgsm", "dverge"}
+
+
+def train(model="small-cnn-8", threat=Linf(0.01), data=DATA, **options):  # noqa: B008
+    return stockade.train(model, data, threat, **{"epochs": 4, "batch_size": 16} | options)
+
+
+@pytest.mark.parametrize("name", catalogue.ids("objective"))
+def test_every_objective_learns_in_each_of_its_norms(name, tmp_path):
+    for norm in catalogue.method_class(name).norms or ("linf",):
+        threat = Linf(0.01) if norm == "linf" else L2(0.1)
+        rate = {"ibp": 0.01, "llr": 0.02}.get(name)
+        report = train(threat=threat, method=QUICK.get(name, name), rate=rate, out=tmp_path, force=True)
+        assert report.audit.robust_accuracy > 0.9
+        assert stockade.load(tmp_path / "model").digest() == report.model.digest()
+
+
+@pytest.mark.parametrize("name", sorted(set(catalogue.ids("objective")) - TRAIN_ATTACKS))
+def test_crafting_leaves_no_trace_on_the_model_or_the_batch(name):
+    model, (pixels, labels) = small_cnn().train(), noise_images()
+    before, batch = weights_of(model), batch_of(pixels.clone(), labels, Linf(0.1))
+    crafted = catalogue.method_class(name)().craft(model, batch)
+    points = crafted[0] if isinstance(crafted, tuple) else crafted
+    assert same(before, weights_of(model))
+    assert all(layer.training for layer in model.modules())
+    assert all(weight.grad is None for weight in model.parameters())
+    assert torch.equal(batch.clean, pixels)
+    assert not points.requires_grad
+    assert Linf(0.1 * {"kurakin-at": 2, "mma": 1.6, "auto-at": 2.9}.get(name, 1)).contains(pixels, points).all()
+
+
+@pytest.mark.parametrize("name", catalogue.ids("training-addon or model-edit"))
+def test_every_addon_composes_with_trades(name, tmp_path):
+    extra = DATA[0] if name == "self-training" else None
+    report = train(method="trades:steps=2", addons=[QUICK.get(name, name)], extra_data=extra, epochs=6, out=tmp_path)
+    assert report.audit.robust_accuracy > 0.9
+    assert torch.equal(stockade.load(tmp_path / "model")(DATA[0]), report.model(DATA[0]))
+    assert report.settings["addons"][0].startswith(name)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"method": "atta", "addons": ["cutmix"]}, "perturbation for each image"),
+        ({"method": "yopo", "addons": ["awp"]}, "several passes"),
+        ({"method": "ibp", "addons": ["smooth-at"]}, "no rule for this model's use of silu"),
+        ({"method": "dverge", "addons": ["cas"]}, "bare network"),
+        ({"method": "awp"}, "--with awp"),
+        ({"addons": ["trades"]}, "--method trades"),
+        ({"addons": ["awp", "awp:gamma=0.1"]}, "twice"),
+        ({"addons": ["self-training"]}, "--extra-data"),
+        ({"addons": [object()]}, "no add-on"),
+        ({"method": "trades", "teacher": small_cnn()}, "no use for --teacher"),
+        ({"method": "ensemble-at", "teacher": small_cnn()}, "5 classes"),
+        ({"method": "ibp", "threat": L2(0.1)}, "no l2 form"),
+        ({"method": "pgd-at", "threat": None}, "--eps"),
+        ({"minutes": 0}, "minutes"),
+        ({"resume": True}, "--out"),
+    ],
+)
+def test_what_makes_no_sense_is_refused_with_the_reason(options, message):
+    with pytest.raises(InputError, match=message):
+        train(**options)
+
+
+def test_one_seed_gives_one_model_and_the_callers_is_untouched():
+    model = small_cnn(classes=3)
+    before, state = weights_of(model), torch.get_rng_state()
+    options = {"method": "trades:steps=2", "addons": ["awp", "cutmix", "weight-averaging", "smooth-at"], "epochs": 1}
+    digests = [train(model, seed=seed, **options).model.digest() for seed in (0, 0, 1)]
+    assert digests[0] == digests[1] != digests[2]
+    assert same(before, weights_of(model))
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_no_held_out_image_is_trained_on():
+    seen = set()
+
+    class Watching(Standard):
+        def craft(self, model, batch):
+            seen.update(batch.clean.sum((1, 2, 3)).tolist())
+            return batch.clean
+
+    report = train(method=Watching(), addons=["early-stopping"], augment=False)
+    assert (report.audit.images, report.validation_images, len(seen)) == (24, 21, 240 - 24 - 21)
+    assert not seen & set(report.audit.tally.images.pixels().sum((1, 2, 3)).tolist())
+
+
+def test_a_trained_model_gets_a_gentle_rate_and_never_comes_back_ruined():
+    model, *data = linear_task(count=1000)
+    assert train(model, None, data, epochs=1).settings["recipe"]["rate"] == pytest.approx(0.01)
+    report = train(model, Linf(0.001), data, method="fast-at", epochs=2, rate=1000)
+    assert (report.audit.clean_accuracy, report.kept_epoch) == (1, 0)
+    assert "starting weights" in report.warnings[0]
+    assert "chose\nthe starting weights" in report.to_html()
+
+
+def test_a_model_that_names_one_class_is_reported():
+    model = nn.Sequential(nn.Flatten(), nn.Linear(192, 3))
+    nn.init.zeros_(model[1].weight).requires_grad_(False)
+    assert "one class only" in train(model).warnings[0]
+
+
+@pytest.mark.parametrize(("outputs", "ending"), [(2, nn.Softmax(1)), (1, nn.Sigmoid()), (1, nn.Identity())], ids=str)
+def test_a_model_that_ends_in_probabilities_or_one_output_trains(outputs, ending):
+    report = train(nn.Sequential(small_cnn(classes=outputs), ending), data=shaded_images(classes=2), method="trades")
+    assert report.audit.robust_accuracy > 0.9
+    assert not report.model.edits
+
+
+def test_other_classes_get_a_new_head_that_the_folder_restores(tmp_path):
+    model = Model(small_cnn(), Card(class_names=tuple("abcde")))
+    report = train(model, classes=["red", "green", "blue"], out=tmp_path)
+    opened = stockade.load(small_cnn(), weights=tmp_path / "model")
+    assert (opened.card.class_names, opened(DATA[0]).shape[1]) == (("red", "green", "blue"), 3)
+    assert opened.digest() == report.model.digest()
+    assert report.audit.robust_accuracy > 0.9
+    assert model.network[-1].out_features == 5
+
+
+def test_the_models_own_classes_keep_its_head_in_its_order():
+    model = Model(small_cnn(), Card(class_names=tuple("edcba")))
+    report = train(model, None, (DATA[0], ["abc"[label] for label in DATA[1]]))
+    assert (report.model.card.class_names, report.model.card.heads) == (tuple("edcba"), ())
+    assert (report.model(DATA[0]).argmax(1) == 4 - DATA[1]).float().mean() > 0.9
+
+
+@pytest.mark.parametrize(("cost", "network"), [(1.0, "silu-cnn"), (1e-9, "preact-resnet18")])
+def test_minutes_choose_the_network_and_the_steps(cost, network, monkeypatch):
+    monkeypatch.setattr(budgeting, "_seconds", lambda work, patience, course: cost)
+    monkeypatch.setattr("stockade.training.job.MOST_EPOCHS", 1)
+    report = train(None, data=shaded_images(24), epochs=None, batch_size=2, minutes=0.2)
+    assert report.settings["model"] == network
+    assert (report.settings["batches"] < 11) == (cost == 1)
+
+
+def test_a_trained_folder_opens_with_its_names_and_gives_the_reported_figure(tmp_path):
+    report = stockade.train(None, SAMPLE / "train.npz", test_data=SAMPLE / "test.npz", epochs=1, out=tmp_path)
+    again = stockade.audit(tmp_path / "model", SAMPLE / "test.npz", Linf(0))
+    assert again.clean_correct == report.audit.clean_correct > 600
+    assert again.per_class[1]["name"] == "Trouser"
+    assert json.loads((tmp_path / "report.json").read_text())["images_per_second"] > 0
+
+
+def test_the_demo_hardens_a_model_on_real_images(tmp_path):
+    report = stockade.demo(epochs=2, out=tmp_path)
+    assert report.before.robust_accuracy + 0.2 < report.after.robust_accuracy
+    assert stockade.load(tmp_path / "model").digest() == report.after.settings["weights_sha256"]
+    assert "Hardened model" in (tmp_path / "report.html").read_text()
+    assert sum(file.stat().st_size for file in SAMPLE.iterdir()) <= 3_000_000
