@@ -4,7 +4,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from lessons import CPU, batch_of, course_of, learner_of, noise_images, same, shaded_images, toy, weights_of
-from pytest import approx
 from torch import nn
 from toys import Calls, linear, small_cnn
 
@@ -73,8 +72,8 @@ def test_labels_are_mixed_exactly_as_the_images_are(addon):
 
 def test_label_smoothing_changes_the_score_and_not_the_attack():
     model, batch = toy()
-    assert learner_of(model, batch, None, LabelSmoothing()).step(batch) == approx(0.533015, abs=1e-6)
-    assert replace(batch, smoothing=0.1).attack_loss(model(batch.clean)).item() == approx(0.513015, abs=1e-6)
+    assert learner_of(model, batch, None, LabelSmoothing()).step(batch) == pytest.approx(0.533015, abs=1e-6)
+    assert replace(batch, smoothing=0.1).attack_loss(model(batch.clean)).item() == pytest.approx(0.513015, abs=1e-6)
 
 
 def test_the_average_follows_the_weights_and_never_touches_them():
@@ -86,7 +85,7 @@ def test_the_average_follows_the_weights_and_never_touches_them():
     for _ in range(5):
         learner.updates += 1
         addon.after_update(learner)
-    assert (learner.result()["1.bias"][0].item(), model[1].bias[0].item()) == approx((1 - 0.9**5, 1))
+    assert (learner.result()["1.bias"][0].item(), model[1].bias[0].item()) == pytest.approx((1 - 0.9**5, 1))
     plain, averaged = trained(), trained(WeightAveraging())
     assert same(trained(WeightAveraging(decay=0)), plain)
     for name in ("0.weight", "1.running_mean"):
@@ -98,7 +97,7 @@ def test_awp_scores_at_worse_weights_and_takes_them_back():
     model, batch = small_cnn(), batch_of(*noise_images(), Linf(0))
     learner, before = learner_of(model, batch, None, Awp()), model[0].weight.clone()
     moves = Awp().moves(learner, lambda: learner.score(batch, batch.clean))
-    assert [(move.norm() / weight.norm()).item() for weight, move in moves] == approx([0.01] * 3)
+    assert [(move.norm() / weight.norm()).item() for weight, move in moves] == pytest.approx([0.01] * 3)
     assert learner.step(batch) > learner_of(small_cnn(), batch).step(batch) + 0.01
     assert torch.allclose(model[0].weight, before, atol=1e-7)
 
@@ -122,26 +121,30 @@ def penalty(addon, model, pixels, rounds=1):
 
 def test_the_lipschitz_penalty_finds_the_norm_of_the_whole_convolution():
     addon, convolution = LipschitzPenalty(weight=1), nn.Conv2d(1, 1, 3, padding=1)
-    assert penalty(addon, linear([[3, 0], [0, 1]], [5, 5]), torch.rand(2, 1, 1, 2), 20).item() == approx(9)
+    assert penalty(addon, linear([[3, 0], [0, 1]], [5, 5]), torch.rand(2, 1, 1, 2), 20).item() == pytest.approx(9)
     nn.init.ones_(convolution.weight)
     found = penalty(addon, nn.Sequential(convolution, nn.Flatten()), torch.rand(2, 1, 32, 32), 1500)
-    assert found.sqrt().item() == approx(8.946, abs=0.002)
+    assert found.sqrt().item() == pytest.approx(8.946, abs=0.002)
 
 
 def test_the_contractive_penalty_is_the_frobenius_norm_of_each_stage():
-    assert penalty(Contractive(weight=1), linear([[3, 0], [0, 1]], [0, 0]), torch.rand(3, 1, 1, 2)).item() == approx(10)
+    assert penalty(
+        Contractive(weight=1), linear([[3, 0], [0, 1]], [0, 0]), torch.rand(3, 1, 1, 2)
+    ).item() == pytest.approx(10)
     model = nn.Sequential(nn.Linear(4, 3), nn.Linear(3, 2))
     model = Calls(model, lambda network, pixels: network(pixels.flatten(1)))
     first, second = (layer.weight for layer in model.network)
     found = penalty(Contractive(weight=1), model, torch.rand(20_000, 1, 2, 2))
-    assert found.item() == approx((first.square().sum() + second.square().sum()).item(), rel=0.02)
+    assert found.item() == pytest.approx((first.square().sum() + second.square().sum()).item(), rel=0.02)
     assert torch.allclose(torch.autograd.grad(found, first)[0], 2 * first, atol=0.03)
     whole = penalty(Contractive(weight=1, whole=True), model, torch.rand(20_000, 1, 2, 2))
-    assert whole.item() == approx((second @ first).square().sum().item(), rel=0.03)
+    assert whole.item() == pytest.approx((second @ first).square().sum().item(), rel=0.03)
 
 
 def test_parseval_pulls_hidden_layers_to_orthogonal_and_spares_them_decay():
-    assert Parseval(beta=0.1).retracted(torch.diag(torch.tensor([2, 0.5]))).diag().tolist() == approx([1.4, 0.5375])
+    assert Parseval(beta=0.1).retracted(torch.diag(torch.tensor([2, 0.5]))).diag().tolist() == pytest.approx(
+        [1.4, 0.5375]
+    )
     model, batch = small_cnn(), batch_of(*noise_images(), Linf(0))
     learner, head = learner_of(model, batch, None, Parseval(beta=0.3)), model[-1].weight.clone()
     for _ in range(20):
@@ -187,7 +190,7 @@ def test_self_training_labels_extra_images_with_a_separate_model():
 
 
 def test_the_sampler_returns_the_image_of_an_exact_predictor():
-    assert diffusion.SIGNAL[-1].item() == approx(4.036e-5, rel=1e-3)
+    assert diffusion.SIGNAL[-1].item() == pytest.approx(4.036e-5, rel=1e-3)
     image = torch.randint(256, (1, 3, 5, 4), dtype=torch.uint8)
 
     def exact(points, times):

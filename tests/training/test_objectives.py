@@ -16,7 +16,6 @@ from lessons import (
     toy,
     weights_of,
 )
-from pytest import approx
 from torch import nn
 from toys import linear, small_cnn
 
@@ -71,14 +70,14 @@ def passes(layer):
     ids=repr,
 )
 def test_the_toy_loss(objective, expected):
-    assert loss_of(objective, *toy()) == approx(expected, abs=2e-6)
+    assert loss_of(objective, *toy()) == pytest.approx(expected, abs=2e-6)
 
 
 def test_pgd_at_finds_the_worst_point_from_any_start_and_starts_at_random():
     model, batch = toy(copies=50)
     assert torch.allclose(PgdAt().craft(model, batch), WORST)
     assert len(offsets(PgdAt(steps=1, step_size=0.01), model, batch).unique()) > 50
-    assert loss_of(PgdAt(), *toy(eps=0)) == approx(CLEAN, abs=1e-6)
+    assert loss_of(PgdAt(), *toy(eps=0)) == pytest.approx(CLEAN, abs=1e-6)
 
 
 def test_kurakin_moves_half_the_batch_by_random_amounts_without_the_labels():
@@ -88,12 +87,14 @@ def test_kurakin_moves_half_the_batch_by_random_amounts_without_the_labels():
     assert len(moved) == 200
     assert len(moved.unique()) > 190
     assert 0.18 < moved.max() <= 0.2
-    assert moved.mean() == approx(0.0723, abs=0.01)  # of a half normal cut off at two deviations
+    assert moved.mean() == pytest.approx(0.0723, abs=0.01)  # of a half normal cut off at two deviations
     _, relabelled = toy(copies=400)
     assert torch.equal(sizes, offsets(KurakinAt(), model, replace(relabelled, labels=batch.labels * 0)).abs().amax(1))
     assert (offsets(KurakinAt(), model, batch)[:200].sign() == torch.tensor([-1, 1])).all()
     model, pair = toy(copies=2)
-    assert KurakinAt().score(model, pair, torch.cat([WORST, pair.clean[1:]])).item() == approx(0.543334, abs=1e-6)
+    assert KurakinAt().score(model, pair, torch.cat([WORST, pair.clean[1:]])).item() == pytest.approx(
+        0.543334, abs=1e-6
+    )
 
 
 def test_fast_at_takes_one_long_step_from_its_random_start(monkeypatch):
@@ -102,19 +103,19 @@ def test_fast_at_takes_one_long_step_from_its_random_start(monkeypatch):
     calls = passes(model)
     crafted = FastAt().craft(model, batch)
     FastAt().score(model, batch, crafted)
-    assert (crafted - batch.clean).flatten().tolist() == approx([-0.025, 0.025], abs=1e-6)
+    assert (crafted - batch.clean).flatten().tolist() == pytest.approx([-0.025, 0.025], abs=1e-6)
     assert len(calls) == 2
 
 
 def test_n_fgsm_is_not_projected():
     moves = offsets(NFgsm(), *toy(copies=2000))
     assert 0.29 < moves.abs().max() <= 0.3 + 1e-6
-    assert moves.mean(0).tolist() == approx([-0.1, 0.1], abs=0.01)
+    assert moves.mean(0).tolist() == pytest.approx([-0.1, 0.1], abs=0.01)
 
 
 def test_trades_takes_its_divergence_from_the_clean_image_with_gradients_through_both():
     model, batch = toy()
-    assert Trades().score(model, batch, WORST).item() == approx(0.578941, abs=2e-6)
+    assert Trades().score(model, batch, WORST).item() == pytest.approx(0.578941, abs=2e-6)
     assert gradient_is_exact(Trades(), model, batch, WORST)
 
 
@@ -127,8 +128,8 @@ def test_the_attack_of_trades_reaches_the_edge_and_ignores_the_labels():
 
 def test_mart():
     model, batch = toy()
-    assert loss_of(Mart(), model, batch) == approx(1.3153, abs=1e-3)
-    assert loss_of(Mart(beta=0), model, batch) == approx(2 * ATTACKED, abs=1e-3)
+    assert loss_of(Mart(), model, batch) == pytest.approx(1.3153, abs=1e-3)
+    assert loss_of(Mart(beta=0), model, batch) == pytest.approx(2 * ATTACKED, abs=1e-3)
     assert gradient_is_exact(Mart(), model, batch, WORST)
 
 
@@ -144,8 +145,8 @@ def test_a_zero_probability_leaves_the_loss_and_its_gradient_finite(objective):
 def test_the_curriculum_mixes_all_the_levels_so_far():
     objective = CurriculumAt(step_size=0.02, random_start=False)
     sizes = offsets(objective, *toy(copies=8, done=3.5 / 8)).abs().amax(1)
-    assert sizes.tolist() == approx([0, 0, 0.02, 0.02, 0.04, 0.04, 0.06, 0.06], abs=1e-6)
-    assert loss_of(CurriculumAt(), *toy(done=0.1)) == approx(CLEAN, abs=1e-6)
+    assert sizes.tolist() == pytest.approx([0, 0, 0.02, 0.02, 0.04, 0.04, 0.06, 0.06], abs=1e-6)
+    assert loss_of(CurriculumAt(), *toy(done=0.1)) == pytest.approx(CLEAN, abs=1e-6)
     assert not offsets(CurriculumAt(), *toy(copies=8, done=0.5))[0].any()
     assert [objective.level(toy(done=done / 16)[1]) for done in range(17)] == [*sorted([*range(8)] * 2), 7]
 
@@ -169,10 +170,10 @@ def test_a_patient_curriculum_moves_on_from_the_best_weights_of_a_level():
 
 def test_mma_trains_at_the_boundary_and_remembers_where_it_is():
     model, batch = toy()
-    assert loss_of(Mma(reach=2), model, batch) == approx(0.633, abs=1e-3)
-    assert batch.memory["radii"].item() == approx(0.1333, abs=1e-3)
+    assert loss_of(Mma(reach=2), model, batch) == pytest.approx(0.633, abs=1e-3)
+    assert batch.memory["radii"].item() == pytest.approx(0.1333, abs=1e-3)
     wrong = replace(batch, labels=batch.labels * 0)
-    assert loss_of(Mma(), model, wrong) == approx(loss_of(Standard(), model, wrong))
+    assert loss_of(Mma(), model, wrong) == pytest.approx(loss_of(Standard(), model, wrong))
     assert batch.memory["radii"].item() == 0
 
 
@@ -182,19 +183,19 @@ def test_darts_measure_of_convergence(copies):
     for point, expected in ((batch.clean, 0.120394), (WORST.expand_as(batch.clean), 0)):
         walk = Walk(batch, point)
         walk.gradient = Classifier(model).slope(point, batch.attack_loss).gradient
-        assert stationarity(walk).tolist() == approx([expected] * copies, abs=1e-6)
+        assert stationarity(walk).tolist() == pytest.approx([expected] * copies, abs=1e-6)
 
 
 def test_dart_stops_early_only_while_training_is_young():
     objective = Dart(tolerance=1e6, random_start=False)
-    assert offsets(objective, *toy(done=0.5)).abs().max() == approx(0.025, abs=1e-6)
-    assert offsets(objective, *toy(done=0.9)).abs().max() == approx(0.1, abs=1e-6)
+    assert offsets(objective, *toy(done=0.5)).abs().max() == pytest.approx(0.025, abs=1e-6)
+    assert offsets(objective, *toy(done=0.9)).abs().max() == pytest.approx(0.1, abs=1e-6)
 
 
 def test_adt_learns_a_distribution_inside_the_ball():
     model, batch = toy()
     mu, _ = Adt(entropy=0).distribution(Classifier(model), batch)
-    assert mu.flatten().tolist() == approx([-2.1, 2.1], abs=1e-5)
+    assert mu.flatten().tolist() == pytest.approx([-2.1, 2.1], abs=1e-5)
     first, second = (offsets(Adt(), model, batch) for _ in range(2))
     assert first.abs().max() <= 0.1 + 1e-6
     assert not torch.equal(first, second)
@@ -206,16 +207,16 @@ def test_fat_stops_tau_steps_after_the_first_mistake_and_keeps_the_order(tau, do
     model, batch = toy(eps=0.3, copies=3, done=done)
     batch.clean[1] = torch.tensor([0.7, 0.2])  # never misclassified
     moves = offsets(Fat(tau=tau, step_size=0.05, random_start=False), model, batch)
-    assert moves[:, 1].tolist() == approx([expected, 0.3, expected], abs=1e-6)
+    assert moves[:, 1].tolist() == pytest.approx([expected, 0.3, expected], abs=1e-6)
 
 
 def test_gairat_weighs_by_the_steps_that_an_image_held():
     weights = Gairat().weights(torch.tensor([0.0, 3, 5, 10]))
-    assert weights.tolist() == approx([0.999665, 0.880797, 0.119203, 6.144e-6], rel=1e-4)
+    assert weights.tolist() == pytest.approx([0.999665, 0.880797, 0.119203, 6.144e-6], rel=1e-4)
     model, batch = toy(eps=0.2, copies=2)
-    assert Gairat(step_size=0.05, random_start=False).craft(model, batch)[1].tolist() == approx([0.880797] * 2)
+    assert Gairat(step_size=0.05, random_start=False).craft(model, batch)[1].tolist() == pytest.approx([0.880797] * 2)
     crafted = torch.cat([WORST, batch.clean[:1]]), torch.tensor([3.0, 1])
-    assert Gairat().score(model, batch, crafted).item() == approx((3 * ATTACKED + CLEAN) / 4, abs=1e-6)
+    assert Gairat().score(model, batch, crafted).item() == pytest.approx((3 * ATTACKED + CLEAN) / 4, abs=1e-6)
 
 
 def test_llr():
@@ -223,16 +224,16 @@ def test_llr():
     assert torch.allclose(offsets(Llr(), model, batch).abs(), torch.tensor(0.1))
     assert (offsets(Llr(), model, batch)[:, 0] > 0).any()  # the gap, unlike the loss, peaks on both sides
     model, batch = toy()
-    assert Llr().score(model, batch, WORST).item() == approx(0.918147, abs=1e-5)
+    assert Llr().score(model, batch, WORST).item() == pytest.approx(0.918147, abs=1e-5)
     assert gradient_is_exact(Llr(), model, batch, WORST)
 
 
 def test_free_at_updates_on_every_replay_and_carries_the_perturbation_over():
     model, batch = toy(copies=3)
     learner, calls = learner_of(model, batch, FreeAt(replays=4)), passes(model)
-    assert learner.step(batch) == approx((CLEAN + 3 * ATTACKED) / 4, abs=1e-6)
+    assert learner.step(batch) == pytest.approx((CLEAN + 3 * ATTACKED) / 4, abs=1e-6)
     assert (len(calls), learner.updates) == (4, 4)
-    assert learner.step(toy(copies=2)[1]) == approx(ATTACKED, abs=1e-6)
+    assert learner.step(toy(copies=2)[1]) == pytest.approx(ATTACKED, abs=1e-6)
     assert learner.step(toy(copies=4)[1]) < ATTACKED - 1e-3
 
 
@@ -280,7 +281,7 @@ def test_atta_goes_on_from_the_last_epoch_with_the_right_image():
     fit(model, course_of(data, objective, rate=1e-30, epochs=6, batch_size=2, threat=Linf(0.1)))
     signs = 2 * data[1] - 1
     for epoch, size in enumerate([0.025, 0.05, 0.075, 0.1, 0.1, 0.025]):
-        assert stores[3 * epoch + 2] == approx((signs * size).tolist(), abs=2e-4)
+        assert stores[3 * epoch + 2] == pytest.approx((signs * size).tolist(), abs=2e-4)
 
 
 def test_a_shift_writes_back_where_it_reads():
@@ -317,8 +318,8 @@ def ensemble():
 
 def test_a_dverge_member_learns_from_every_member_but_itself():
     model, batch = ensemble()
-    assert loss_of(Dverge(), model, batch) == approx(3 * 2 * CLEAN, abs=1e-5)
-    assert loss_of(Dverge(adversarial=True), model, batch) == approx(3 * 3 * CLEAN, abs=1e-5)
+    assert loss_of(Dverge(), model, batch) == pytest.approx(3 * 2 * CLEAN, abs=1e-5)
+    assert loss_of(Dverge(adversarial=True), model, batch) == pytest.approx(3 * 3 * CLEAN, abs=1e-5)
     points = [batch.clean.clone().requires_grad_() for _ in range(3)]
     model.network[1].weight.data.zero_()
     model.edits[0].others[0][1].weight.data.zero_()  # now only the last member can see an image
@@ -332,6 +333,6 @@ def test_dverge_distils_features_and_averages_probabilities():
     assert torch.allclose(distilled, WORST)
     model, batch = ensemble()
     model.network[1].bias.data[0] = 1000
-    assert model(batch.clean).exp()[0, 1].item() == approx(2 / 3 * torch.tensor(0.4).sigmoid().item(), abs=1e-6)
+    assert model(batch.clean).exp()[0, 1].item() == pytest.approx(2 / 3 * torch.tensor(0.4).sigmoid().item(), abs=1e-6)
     with pytest.raises(InputError, match="between 2"):
         Dverge(members=1)

@@ -119,7 +119,7 @@ def test_a_trained_model_gets_a_gentle_rate_and_never_comes_back_ruined():
 def test_a_model_that_names_one_class_is_reported():
     model = nn.Sequential(nn.Flatten(), nn.Linear(192, 3))
     nn.init.zeros_(model[1].weight).requires_grad_(False)
-    assert "one class only" in train(model).warnings[0]
+    assert "one class only" in train(model).warnings[-1]
 
 
 @pytest.mark.parametrize(("outputs", "ending"), [(2, nn.Softmax(1)), (1, nn.Sigmoid()), (1, nn.Identity())], ids=str)
