@@ -47,7 +47,7 @@ def test_crafting_leaves_no_trace_on_the_model_or_the_batch(name):
     assert all(weight.grad is None for weight in model.parameters())
     assert torch.equal(batch.clean, pixels)
     assert not points.requires_grad
-    assert Linf(0.1 * {"kurakin-at": 2, "mma": 1.6, "auto-at": 2.9}.get(name, 1)).contains(pixels, points).all()
+    assert Linf(0.1 * {"kurakin-at": 2, "mma": 1.6, "auto-at": 2}.get(name, 1)).contains(pixels, points).all()
 
 
 @pytest.mark.parametrize("name", catalogue.ids("training-addon or model-edit"))

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stockade.attacks.ascent import Walk, ascend
@@ -15,6 +16,7 @@ from stockade.training.objectives.one_step import noisy_start, step_from
 from stockade.training.recipe import Recipe
 
 _ONE_STEP_LIMITS = {"linf": 0.05, "l2": 0.02}  # for each pixel value; beyond them, one step misleads
+_MOST_REMEMBERED = 2**27  # values; beyond them, only the latest answer is used
 # Networks, and the epochs that each must get to beat the one before.
 _SMOOTH = {"silu-cnn": 0, "silu-cnn-32": 8, "silu-cnn-48": 25, "silu-cnn-64": 60, "preact-resnet18": 100}
 
@@ -23,19 +25,19 @@ _SMOOTH = {"silu-cnn": 0, "silu-cnn-32": 8, "silu-cnn-48": 25, "silu-cnn-64": 60
 class AutoAt:
     """The recipe that gave the most audited robustness for the time. It fits itself to the budget and the network.
 
-    It trains at `overshoot` times eps. A small budget gets one step from strong noise, as in n-fgsm, and three if
-    robustness collapses; a large one gets ten that shrink. The loss is (1 - p^q) / q, which gives up on hopeless
-    images as q grows from 0 to `leniency` (Zhang and Sabuncu 2018). Fresh networks with batch norm learn by Muon.
+    A small budget gets one step from noise at 1.25 eps, as in n-fgsm, or three if robustness collapses. Its labels
+    give way, by a share that grows to `trust`, to the model's own past answers (Huang, Zhang and Zhang 2020).
+    A large budget gets ten shrinking steps at 1.1 eps, and plain labels. Fresh networks with batch norm learn by Muon.
     """
 
     steps: int | None = None
-    overshoot: float = 1.15
-    leniency: float = 0.5
+    overshoot: float | None = None
+    trust: float | None = None
     norms: ClassVar = ("linf", "l2")
 
     def __post_init__(self) -> None:
         require_positive(self, "steps", "overshoot")
-        require(0 <= self.leniency <= 1, f"auto-at: leniency must lie between 0 and 1, not {self.leniency}.")
+        require(0 <= (self.trust or 0) < 1, f"auto-at: trust must be at least 0 and below 1, not {self.trust}.")
 
     @property
     def fallback(self) -> "AutoAt | None":
@@ -51,22 +53,40 @@ class AutoAt:
             recipe = replace(recipe, optimiser="muon", weight_decay=0.01)
         elif not course.pretrained:
             recipe = replace(recipe, rate=0.05, peak=0.3)
-        objective = replace(self, steps=self.steps or (10 if large else 1))
+        usual = AutoAt(steps=10, overshoot=1.1, trust=0) if large else AutoAt(steps=1, overshoot=1.25, trust=0.7)
+        objective = replace(self, **{name: value for name, value in vars(usual).items() if vars(self)[name] is None})
         return replace(course, objective=objective, recipe=recipe, networks=course.networks if large else _SMOOTH)
 
-    def craft(self, model: nn.Module, batch: Batch) -> Tensor:
-        view, eps, steps = batch.frozen(model), self.overshoot * batch.threat.eps, self.steps or 1
+    def craft(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The attacked images, and their labels as a share for each class."""
+        view, eps, steps = batch.frozen(model), (self.overshoot or 1) * batch.threat.eps, self.steps or 1
         batch = replace(batch, threat=type(batch.threat)(min(eps, 0.99) if batch.threat.norm == "linf" else eps))
         if steps == 1 and batch.threat.norm == "linf":
-            start = noisy_start(batch, 1.5 * eps)
-            return step_from(start, view.slope(start, batch.attack_loss).gradient, batch, eps)
+            start = noisy_start(batch, eps)
+            logits, _, gradient = view.slope(start, batch.attack_loss)
+            return step_from(start, gradient, batch, eps), self._labels(batch, logits)
+
+        seen: list[Tensor] = []
 
         def rule(walk: Walk) -> Tensor:
+            seen.append(walk.logits)
             return fixed_steps(eps * min(3 / steps, 1.25) * (1 - walk.step / steps / 2))(walk)
 
         start = batch.threat.random_point(batch.clean, batch.noise)
-        return ascend(view, batch, start, batch.attack_loss, rule, steps, keep="last").point
+        points = ascend(view, batch, start, batch.attack_loss, rule, steps, keep="last").point
+        return points, self._labels(batch, seen[0])
 
-    def score(self, model: nn.Module, batch: Batch, crafted: Tensor) -> Tensor:
-        loss, q = batch.cross_entropy(model(crafted)), self.leniency * min(2 * batch.done, 1)
-        return ((-q * loss).expm1() / -q if q else loss).mean()
+    def _labels(self, batch: Batch, logits: Tensor) -> Tensor:
+        """The attack's first pass sees nearly clean images, so the answers cost nothing. They are sharpened."""
+        classes, answers = logits.shape[1], (2 * logits.float()).softmax(1)
+        given = F.one_hot(batch.labels, classes).float() if batch.mixed is None else batch.mixed
+        if self.trust and batch.mixed is None and batch.population * classes <= _MOST_REMEMBERED:
+            if "answers" not in batch.memory:
+                batch.memory["answers"] = answers.new_full((batch.population, classes), 1 / classes)
+            past = batch.memory["answers"]
+            answers = past[batch.positions] = past[batch.positions].lerp(answers, 0.3)
+        return given.lerp(answers, (self.trust or 0) * min(2 * batch.done, 1))
+
+    def score(self, model: nn.Module, batch: Batch, crafted: tuple[Tensor, Tensor]) -> Tensor:
+        points, labels = crafted
+        return replace(batch, mixed=labels).cross_entropy(model(points)).mean()
