@@ -1,6 +1,7 @@
 import dataclasses
 
 import pytest
+import torch
 
 import stockade
 from stockade.attacks.pgd import Pgd
@@ -45,3 +46,12 @@ def test_every_method_is_a_frozen_value_that_can_be_named_again(name):
 def test_mistakes_are_named(text, message):
     with pytest.raises(stockade.InputError, match=message):
         attack(text)
+
+
+def test_a_users_method_is_told_apart_by_all_its_settings():
+    @dataclasses.dataclass
+    class Mine:
+        setting: object
+
+    settings = [(1, 2), (1, 3), torch.ones(2), torch.zeros(2), Pgd(), Pgd(steps=1), {"a": 1}, {"a": 2}]
+    assert len({catalogue.fingerprint(Mine(setting)) for setting in settings * 2}) == len(settings)

@@ -35,7 +35,7 @@ def test_on_a_linear_model_the_certificate_is_the_exact_answer(ending):
 
 def functional(layers, pixels):
     features = F.max_pool2d(F.leaky_relu(layers[0](1 - 2 * pixels)), 2)
-    features += layers[1](features).tanh()
+    features += layers[1](features.clone()).tanh()
     features = torch.cat([features, features * -0.5], 1)
     return layers[2](F.dropout(F.avg_pool2d(features, features.size(3)).view(len(pixels), -1), training=False))
 

@@ -157,6 +157,16 @@ def test_an_objective_with_a_fallback_goes_on_from_its_best_weights(scripted):
     assert torch.equal(fallback.weights[0]["0.weight"], objective.weights[1]["0.weight"])
 
 
+def test_a_fallback_under_a_time_limit_still_ends_its_schedule(monkeypatch):
+    scores, updates, objective = iter([0.5, 0.1, *[0.6] * 8]), [], OneStep()
+    vars(objective)["fallback"] = ManySteps()
+    monkeypatch.setattr(Validator, "measure", lambda *_: {"score": next(scores), "one_class": 0, "clean_accuracy": 1})
+    monkeypatch.setattr(Recipe, "rate_at", lambda self, done: updates.append(done) or 0.1)
+    validation = Validation(Images.of(*noise_images(400)), EarlyStopping())
+    fit(small_cnn(), course_of(noise_images(), objective, budget=9, threat=Linf(0.1), validation=validation))
+    assert updates[::2] == pytest.approx([(number + 0.5) / 9 for number in (0, 1, 2, 4, 6, 8)])
+
+
 def test_a_loss_that_is_not_finite_ends_the_run_with_the_last_good_weights(scripted):
     history = scripted(ManySteps(spoil_from=2), [0.5] * 5)
     assert (history.kept, len(history.epochs)) == (2, 2)

@@ -50,7 +50,7 @@ def interrupt(monkeypatch):
         {},
         {"method": "trades:steps=2", "addons": ["awp", "cutmix", "weight-averaging", "cas", "lipschitz-penalty"]},
         {"method": "free-at:replays=2", "addons": ["parseval:full=true", "cutout"]},
-        {"method": "atta", "extra_data": DATA[0]},
+        {"method": "atta", "extra_data": DATA[0].flip(3)},
         {"method": "yopo:passes=2", "addons": ["generated-data:width=8,sampling_steps=2,epochs=1"]},
         {"method": "mma:steps=2", "addons": ["contractive:weight=1e-6"]},
         {"method": "curriculum-at:patience=1", "epochs": 5},
@@ -62,7 +62,7 @@ def interrupt(monkeypatch):
 )
 def test_a_run_that_is_stopped_again_and_again_ends_as_an_unbroken_one(options, interrupt, tmp_path):
     unbroken, stops = train(**options), 0
-    interrupt(3)
+    interrupt(4)
     while not (tmp_path / "report.json").exists():
         try:
             resumed = train(tmp_path, resume=True, **options)
@@ -77,7 +77,7 @@ def test_a_run_that_is_stopped_again_and_again_ends_as_an_unbroken_one(options, 
 def test_the_steps_that_were_fitted_to_the_time_are_kept(interrupt, monkeypatch, tmp_path):
     monkeypatch.setattr(budgeting, "_seconds", lambda work, patience, course: 60.0)
     unbroken = train(minutes=100, epochs=None)
-    interrupt(6)
+    interrupt(8)
     with pytest.raises(KeyboardInterrupt):
         train(tmp_path, minutes=100, epochs=None)
     interrupt(10**6)
@@ -135,10 +135,9 @@ def test_a_checkpoint_of_format_1_opens(tmp_path):
     """Never make this fixture again: it stands for what users have saved."""
     shutil.copytree(Path(__file__).with_name("checkpoint_1"), tmp_path / "checkpoint")
     saved = Store(tmp_path / "checkpoint").read("state")
-    identity = Store(tmp_path / "checkpoint").read("job")
     network = nn.Sequential(nn.Flatten(), nn.Linear(192, 3))
     nn.init.zeros_(network[1].weight), nn.init.zeros_(network[1].bias)
-    options = {"method": "pgd-at", "addons": ["weight-averaging"], "epochs": identity["epochs"], "batch_size": 32}
+    options = {"method": "pgd-at", "addons": ["weight-averaging"], "epochs": 3, "batch_size": 32}
     report = stockade.train(network, DATA, Linf(0.01), out=tmp_path, resume=True, **options)
     assert 0 < saved["history"]["batches"] < report.settings["batches"]
     assert report.epochs[0] == saved["history"]["epochs"][0]

@@ -4,9 +4,9 @@ import json
 
 import pytest
 import torch
-from lessons import batch_of, noise_images, same, shaded_images, weights_of
+from lessons import batch_of, noise_images, same, shaded_images, toy, weights_of
 from torch import nn
-from toys import linear_task, small_cnn
+from toys import Calls, linear_task, small_cnn
 
 import stockade
 from stockade import L2, InputError, Linf
@@ -14,6 +14,7 @@ from stockade.commands.demonstration import SAMPLE
 from stockade.core import catalogue
 from stockade.core.model import Card, Model
 from stockade.training import budgeting
+from stockade.training.objectives.default import AutoAt
 from stockade.training.objectives.one_step import Standard
 
 pytestmark = pytest.mark.filterwarnings("ignore::stockade.StockadeWarning")
@@ -52,7 +53,7 @@ def test_crafting_leaves_no_trace_on_the_model_or_the_batch(name):
 
 @pytest.mark.parametrize("name", catalogue.ids("training-addon or model-edit"))
 def test_every_addon_composes_with_trades(name, tmp_path):
-    extra = DATA[0] if name == "self-training" else None
+    extra = DATA[0].flip(3) if name == "self-training" else None
     report = train(method="trades:steps=2", addons=[QUICK.get(name, name)], extra_data=extra, epochs=6, out=tmp_path)
     assert report.audit.robust_accuracy > 0.9
     assert torch.equal(stockade.load(tmp_path / "model")(DATA[0]), report.model(DATA[0]))
@@ -75,6 +76,7 @@ def test_every_addon_composes_with_trades(name, tmp_path):
         ({"method": "ensemble-at", "teacher": small_cnn()}, "5 classes"),
         ({"method": "ibp", "threat": L2(0.1)}, "no l2 form"),
         ({"method": "pgd-at", "threat": None}, "--eps"),
+        ({"model": nn.Sequential(small_cnn(classes=3), nn.Softmax(1)), "method": "ibp"}, "last softmax"),
         ({"minutes": 0}, "minutes"),
         ({"resume": True}, "--out"),
     ],
@@ -105,6 +107,53 @@ def test_no_held_out_image_is_trained_on():
     report = train(method=Watching(), addons=["early-stopping"], augment=False)
     assert (report.audit.images, report.validation_images, len(seen)) == (24, 21, 240 - 24 - 21)
     assert not seen & set(report.audit.tally.images.pixels().sum((1, 2, 3)).tolist())
+
+
+def test_copies_of_audited_images_are_not_learned_from_unnoticed():
+    report = train(test_data=(DATA[0][:10], DATA[1][:10]), extra_data=DATA[0], epochs=1)
+    assert report.settings["training_images"] + report.validation_images == 230
+    assert [note.split()[0] for note in report.notes if "copies" in note] == ["10", "10", "23"]
+    assert "far too high" in train(test_data=DATA, epochs=1).warnings[-1]
+    first = train()
+    assert not train(first.model, epochs=1).warnings
+    assert "may have learned" in train(first.model, epochs=1, seed=1).warnings[-1]
+
+
+@pytest.mark.parametrize("options", [{"method": "pgd-at", "addons": ["awp"]}, {"method": "yopo"}, {"method": "llr"}])
+def test_a_model_that_normalises_in_place_trains_like_any_other(options):
+    ways = (lambda network, x: network((x - 0.5) / 0.25), lambda network, x: network(x.sub_(0.5).div_(0.25)))
+    assert len({train(Calls(small_cnn(classes=3), way), epochs=1, **options).model.digest() for way in ways}) == 1
+
+
+def test_the_default_fits_itself_to_the_budget_and_the_network():
+    small, large = (train(None, Linf(eps), epochs=1, addons=["smooth-at"]).settings for eps in (0.01, 0.2))
+    assert (small["method"], small["recipe"]["optimiser"]) == ("auto-at:steps=1,overshoot=1.25,trust=0.7", "muon")
+    assert large["method"] == "auto-at:steps=10,overshoot=1.1,trust=0"
+    assert train(nn.Sequential(nn.Flatten(), nn.Linear(192, 3)), epochs=1).settings["recipe"]["optimiser"] == "sgd"
+
+
+def test_the_default_softens_labels_with_remembered_answers():
+    model, batch = toy(eps=0, done=0.25)
+    answer, remembered = torch.tensor(0.8).sigmoid().item(), 0.5
+    for _ in range(2):
+        remembered += 0.3 * (answer - remembered)
+        assert AutoAt(trust=0.6).craft(model, batch)[1][0, 1].item() == pytest.approx(0.7 + 0.3 * remembered)
+
+
+def test_a_refused_run_leaves_its_folder_free(tmp_path):
+    with pytest.raises(InputError, match="silu"):
+        train("silu-cnn", method="ibp", out=tmp_path)
+    assert train(method="ibp", epochs=1, out=tmp_path).epochs
+
+
+def test_a_wrapped_model_with_two_heads_gets_two_new_ones(tmp_path):
+    def build():
+        layers = nn.ModuleList([nn.Linear(192, 8), nn.Linear(8, 5), nn.Linear(8, 5)])
+        return Calls(layers, lambda net, x: net[1](hidden := net[0](x.flatten(1))) + net[2](hidden))
+
+    report = train(nn.DataParallel(build()), None, epochs=1, out=tmp_path)
+    assert report.settings["recipe"]["rate"] == pytest.approx(0.01)
+    assert stockade.load(build(), weights=tmp_path / "model").card.heads == ("network.2", "network.1")
 
 
 def test_a_trained_model_gets_a_gentle_rate_and_never_comes_back_ruined():

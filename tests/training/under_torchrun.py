@@ -30,7 +30,7 @@ class Watching(Addon):
 
 def train(method, addons, **options):
     trail.clear()
-    extra = data[0] if "self-training" in addons else None
+    extra = data[0].flip(3) if "self-training" in addons else None
     options |= {"method": method, "addons": [*addons, Watching()], "extra_data": extra, "batch_size": 32}
     return stockade.train("small-cnn-8", data, stockade.Linf(0.01), **{"epochs": 2} | options)
 

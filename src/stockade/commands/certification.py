@@ -23,6 +23,7 @@ from stockade.core.borrowing import borrowed, choose_device, isolated
 from stockade.core.errors import require
 from stockade.core.problem import Problem
 from stockade.core.progress import progress
+from stockade.core.ranks import current_ranks
 from stockade.core.subject import Subject
 from stockade.core.threats import Threat
 from stockade.reports.certificate import CertificateReport
@@ -66,7 +67,7 @@ def certify(
     threat = check_threat(threat, getattr(prover, "norms", ("linf", "l2", "l1")), catalogue.id_of(prover))
     check_gate(min_robust)
     check_options(naming, Naming)
-    CertificateReport.check_destination(out, force)
+    current_ranks().once(lambda: CertificateReport.check_destination(out, force))
     seed, device = check_seed(seed), choose_device(device)
 
     with isolated(seed, device), borrowed(opened := open_model(model, naming), device) as module:

@@ -140,4 +140,12 @@ def _measure(
             proof = certify(report.model, images, threat, method=plan.objective, **common)
             result["certified_correct"] = proof.certified_correct
     facts = {"seed": seed, "images": audit.images, "seconds": report.training_seconds, "warnings": report.warnings}
-    return result | facts | {"kept_epoch": report.kept_epoch, "folder": folder and f"runs/{folder.name}"}
+    return (
+        result
+        | facts
+        | {
+            "model": report.settings["model"],
+            "kept_epoch": report.kept_epoch,
+            "folder": folder and f"runs/{folder.name}",
+        }
+    )

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 import torch
+from torch import nn
 
 from stockade import zoo
 from stockade.commands.inputs import ModelName, Naming, open_labelled, open_model
@@ -35,6 +36,10 @@ def open_trainee(name: ModelName, data: object, naming: Naming, seed: int, devic
 
     # The task allows a backbone without a head. The head that it gets is replaced below, or suits the data.
     model = copy_of(open_model(name, naming, Task((), 2))).to(device).float().eval()
+    while isinstance(model.network, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(
+        model.network, "_orig_mod"
+    ):
+        (model.network,) = model.network.children()  # saved weights lack the wrapper, so layer names must too
     if not any(weight.requires_grad for weight in model.parameters()):
         model.requires_grad_()
     require(any(True for _ in model.parameters()), "The model has no weights to train.")
@@ -60,12 +65,16 @@ def open_trainee(name: ModelName, data: object, naming: Naming, seed: int, devic
         )
         heads, classes = find_heads(model, probe), own
         resize_heads(model.network, heads, own)
+        require(
+            count_outputs(model, probe) == own, "The model's head could not be replaced. Give it a new one yourself."
+        )
         model.card = replace(model.card, heads=tuple(heads))
         notes.append(f"The data's classes are not the model's, so {heads[0]} became a new head for {own} classes.")
     published = (model.card.architecture or {}).get("source") in ("torchvision", "timm", "transformers")
     pretrained = knows or published or bool(model.card.history) or naming.get("weights") is not None
-    # A module or a factory may be trained too. Batch norm says so, where there is one.
-    pretrained |= any(name.endswith("num_batches_tracked") and value > 10 for name, value in model.named_buffers())
+    # A module or a factory may be trained too. Batch norm says so; without one, a head for other classes does.
+    variances = [value for name, value in model.named_buffers() if name.endswith("running_var")]
+    pretrained |= any((value != 1).any() for value in variances) if variances else bool(model.card.heads)
     return Trainee(_describing(model, images), images, classes, pretrained, knows, tuple(notes))
 
 

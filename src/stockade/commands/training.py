@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from stockade.commands.auditing import audit
-from stockade.commands.examination import NEAR_CHANCE
+from stockade.commands.holding_out import split, without_copies
 from stockade.commands.inputs import (
     ModelName,
     Naming,
@@ -24,27 +24,27 @@ from stockade.commands.inputs import (
     listed,
     open_labelled,
 )
+from stockade.commands.resuming import claim, identity_of, open_store
 from stockade.commands.trainee import Trainee, fresh_model, open_trainee
+from stockade.commands.training_findings import doubts_about, notes_on
 from stockade.core import catalogue
 from stockade.core.borrowing import choose_device, copy_of, isolated, reseed
 from stockade.core.errors import StockadeWarning, require
 from stockade.core.images import Images
 from stockade.core.model import Model
-from stockade.core.ranks import Ranks, current_ranks
+from stockade.core.ranks import current_ranks
 from stockade.core.subject import count_outputs
 from stockade.core.threats import Linf, Threat
 from stockade.files.data import read_images
 from stockade.files.folder import save_model
 from stockade.files.models import load
-from stockade.reports.robustness import RobustnessReport, percent
+from stockade.reports.robustness import percent
 from stockade.reports.training import TrainReport
 from stockade.training.combination import Combination
 from stockade.training.course import Course
 from stockade.training.job import choose_network, run_job, with_logits
-from stockade.training.loop import History
 from stockade.training.recipe import Recipe
 from stockade.training.roles import Objective
-from stockade.training.store import Store
 from stockade.training.validation import EarlyStopping, Validation
 
 _AUDITED = 1000  # held-out images in the closing audit, at most
@@ -98,23 +98,32 @@ def train(
     seed, device, ranks = check_seed(seed), choose_device(device), current_ranks()
 
     with isolated(seed, device):
-        store = _open_store(out, force, resume, ranks)
+        store = open_store(out, force, resume, ranks)
         trainee = open_trainee("small-cnn" if model is None else model, data, naming, seed, device)
         settings = input_settings(model, trainee.model, data, trainee.images, naming)
         if test_data is None:
-            images, held_out = _split(trainee.images, max(min(len(trainee.images) // 10, _AUDITED), 1), seed)
+            images, held_out = split(trainee.images, max(min(len(trainee.images) // 10, _AUDITED), 1), seed)
         else:
             images = trainee.images
             held_out = open_labelled(test_data, {"limit": _AUDITED}, seed, trainee.model.card, trainee.model)
+        images, notes, doubts = without_copies(images, held_out, "training", most=0.1)
+        if trainee.knows_task and test_data is None and trainee.model.card.history.get("held_out") != held_out.digest():
+            doubts.append(
+                "The starting model may have learned from the audited images. If so, give others as --test-data."
+            )
         course = _plan(combination, threat, trainee, images, changes, seed, device)
         extra = None if extra_data is None else _open_extra(extra_data, trainee, seed)
+        for judged in (held_out, course.validation and course.validation.images):
+            if extra and judged:
+                extra, more_notes, more_doubts = without_copies(extra, judged, "extra", most=0.9)
+                notes, doubts = notes + more_notes, doubts + more_doubts
         frozen = tuple(_open_teacher(name, trainee, device) for name in teachers)
         course = replace(course, extra=extra, teachers=frozen, ranks=ranks, store=store)
         require(course.batches_per_epoch, f"Training needs at least {2 * ranks.size} images, besides those held out.")
 
         inputs: dict[str, Any] = {"minutes": minutes, "processes": ranks.size, "test_data_sha256": held_out.digest()}
         inputs |= {"extra_data_sha256": extra and extra.digest(), "teacher_sha256": [one.digest() for one in frozen]}
-        _claim(store, resume, _identity(settings, combination, course) | inputs)
+        claim(store, resume, identity_of(settings, combination, course) | inputs)
 
         network, left = trainee.model, None if minutes is None else 60 * minutes
         if model is None:
@@ -127,7 +136,7 @@ def train(
         history, course = run_job(network, combination, course, left, epochs is not None, len(held_out))
 
     how = _how(combination, course, threat)
-    network.card = replace(network.card, history=how, notes=())
+    network.card = replace(network.card, history=how | {"held_out": inputs["test_data_sha256"]}, notes=())
     with warnings.catch_warnings(action="ignore", category=StockadeWarning):
         closing = audit(network, held_out, threat or Linf(0), seed=seed, device=device)
     named = {
@@ -139,8 +148,8 @@ def train(
     report = TrainReport(
         command="train",
         finding=accuracy if threat is None else closing.finding,
-        warnings=_doubts(history, closing),
-        notes=_notes(trainee, network, course, changes),
+        warnings=doubts_about(history, closing) + doubts,
+        notes=notes_on(trainee, network, course, rate is not None) + notes,
         settings=settings | how | named | inputs | {"device": str(device), "speed": asdict(course.speed)},
         images_per_second=history.images_per_second,
         training_seconds=history.seconds + history.preparation,
@@ -181,7 +190,7 @@ def _plan(
     asked = next((addon for addon in combination.addons if isinstance(addon, EarlyStopping)), None)
     rule, validation = asked or Validation.DEFAULT_RULE, None
     if (count := min(rule.images, len(images) // 10)) >= (1 if asked else 10):
-        images, watched = _split(images, count, seed + 1)
+        images, watched = split(images, count, seed + 1)
         validation = Validation(watched, rule, strict=asked is not None, knows_task=trainee.knows_task)
     require(
         validation or not (asked or getattr(objective, "patience", None)),
@@ -200,14 +209,12 @@ def _plan(
         seed=seed,
         device=device,
     )
-    course = objective.fitted(trainee.model, course) if hasattr(objective, "fitted") else course
-    rate = course.recipe.rate / (10 if trainee.pretrained else 1)
-    return replace(course, recipe=replace(course.recipe, **{"rate": rate} | changes))
-
-
-def _split(images: Images, count: int, seed: int) -> tuple[Images, Images]:
-    order = torch.randperm(len(images), generator=torch.Generator().manual_seed(seed % 2**63))
-    return images[order[count:].sort().values], images[order[:count].sort().values]
+    if hasattr(objective, "fitted"):
+        with_relus, course = course.networks, objective.fitted(trainee.model, course)
+        if "smooth-at" in map(catalogue.id_of, combination.parts):
+            course = replace(course, networks=with_relus)
+    recipe = replace(course.recipe, rate=course.recipe.rate / (10 if trainee.pretrained else 1))
+    return replace(course, recipe=replace(recipe, **changes))
 
 
 def _open_extra(data: object, trainee: Trainee, seed: int) -> Images:
@@ -223,43 +230,6 @@ def _open_teacher(name: ModelName, trainee: Trainee, device: torch.device) -> Mo
     return with_logits(teacher.requires_grad_(False), probe)
 
 
-def _open_store(out: str | Path | None, force: bool, resume: bool, ranks: Ranks) -> Store:
-    require(out is not None or not resume, "--resume needs the --out of the run to go on with.")
-    if out is None:
-        return Store(None, ranks)
-    store = Store(Path(out).expanduser() / "checkpoint", ranks)
-    begun = ranks.once((Path(out).expanduser() / "checkpoint" / "job.pt").exists)
-    require(
-        force or resume or not begun,
-        f"{out} holds an earlier run. Add --resume to go on with it or --force to start over, or choose another --out.",
-    )
-    ranks.once(lambda: TrainReport.check_destination(out, force or (resume and begun)))
-    return store
-
-
-def _identity(settings: dict[str, Any], combination: Combination, course: Course) -> dict[str, Any]:
-    """What must be the same for a checkpoint to belong to this run."""
-    identity = {name: settings[name] for name in ("weights_sha256", "data_sha256", "mean", "std")}
-    identity |= {"method": catalogue.fingerprint(combination.objective), "model": settings["model"] is None}
-    identity |= {"addons": list(map(catalogue.fingerprint, combination.parts)), "seed": course.seed}
-    return identity | {"eps": course.threat and [course.threat.norm, course.threat.eps]} | asdict(course.recipe)
-
-
-def _claim(store: Store, resume: bool, identity: dict[str, Any]) -> None:
-    store.ranks.require_same(identity)
-    earlier = store.read("job") if resume else None
-    if earlier is None:
-        store.clear()
-        store.write("job", identity)
-        return
-    differing = ", ".join(name.removesuffix("_sha256") for name in earlier if earlier[name] != identity.get(name))
-    require(
-        not differing,
-        f"The run in {store.folder} differs from this one in: {differing}. "
-        "Give the same options and files as before, or start over with --force in place of --resume.",
-    )
-
-
 def _how(combination: Combination, course: Course, threat: Threat | None) -> dict[str, Any]:
     return {
         "method": catalogue.spell(course.objective),
@@ -271,36 +241,3 @@ def _how(combination: Combination, course: Course, threat: Threat | None) -> dic
         "training_images": len(course.images),
         "seed": course.seed,
     }
-
-
-def _notes(trainee: Trainee, network: Model, course: Course, changes: dict[str, Any]) -> list[str]:
-    notes = [*trainee.notes, *trainee.images.notes]
-    if trainee.pretrained and "rate" not in changes:
-        notes.append(f"The model is trained already, so the rate was lowered to {course.recipe.rate:g}.")
-    if network.edits:
-        edits = ", ".join(edit.record["id"] for edit in network.edits)  # type: ignore[index, misc]
-        notes.append(
-            f"The model is edited ({edits}), so open it with stockade; model.safetensors alone is not the model."
-        )
-    if network.card.heads and (network.card.architecture or {"source": "python"})["source"] == "python":
-        notes.append(f"To load model.safetensors without stockade, give your class {trainee.classes} outputs.")
-    return notes
-
-
-def _doubts(history: History, closing: RobustnessReport) -> list[str]:
-    doubts = [warning for warning in closing.warnings if not warning.startswith(NEAR_CHANCE)]
-    kept = f"The weights of epoch {history.kept}" if history.kept else "The starting weights"
-    if any(record["epoch"] == history.kept and record.get("one_class") for record in history.epochs):
-        doubts.append("Training collapsed: the model names one class only. Lower --rate or --eps, or raise --epochs.")
-    elif doubts != closing.warnings:
-        doubts.append("The model learned next to nothing. Lower --rate or --eps, or raise --epochs.")
-    if history.fell_back:
-        doubts.append(f"Robustness collapsed in epoch {history.fell_back}, so the run went on with a stronger attack.")
-    if history.stopped and not history.stopped.startswith("Validation"):
-        remedy = "Use n-fgsm or pgd-at." if "collapsed" in history.stopped else "A lower --rate may help."
-        doubts.append(f"{history.stopped} {kept} were kept. {remedy}")
-    elif history.epochs and (history.epochs[-1]["epoch"] in history.collapses or history.epochs[-1].get("one_class")):
-        doubts += [f"The last epoch had collapsed. {kept} were kept."] * (history.kept != history.epochs[-1]["epoch"])
-    elif history.kept == 0:
-        doubts.append("No epoch did as well as the starting weights, so those were kept. A lower --rate may help.")
-    return doubts

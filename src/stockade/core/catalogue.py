@@ -5,9 +5,8 @@ import difflib
 import hashlib
 import importlib
 import inspect
-import sys
 import typing
-from pathlib import Path
+from contextlib import suppress
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar
 
@@ -116,15 +115,29 @@ def spell(method: object) -> str:
 
 
 def fingerprint(method: object) -> str:
-    """As `spell`, and for a user's own method it changes whenever their file or their object's settings do."""
+    """As `spell`, and for a user's own method it changes whenever their code or their object's settings do."""
     if id_of(method) in CATALOGUE:
         return spell(method)
-    plain = {
-        name: value for name, value in getattr(method, "__dict__", {}).items() if isinstance(value, int | float | str)
-    }
-    file = Path(getattr(sys.modules.get(type(method).__module__), "__file__", None) or "")
-    code = file.read_bytes() if file.is_file() else b""
-    return f"{id_of(method)} {hashlib.sha256(code + repr(plain).encode()).hexdigest()[:12]}"
+    code = []
+    # A class from a notebook has no file, but its functions still have their source.
+    for part in (inspect.getmodule(type(method)), *filter(inspect.isfunction, vars(type(method)).values())):
+        with suppress(OSError, TypeError):
+            code.append(inspect.getsource(part))  # type: ignore[arg-type]
+    return f"{id_of(method)} {hashlib.sha256(repr((code, _settings(method))).encode()).hexdigest()[:12]}"
+
+
+def _settings(value: Any, depth: int = 6) -> object:
+    """The numbers and text inside an object, without anything that changes from process to process."""
+    if isinstance(value, int | float | str | bytes | None):
+        return value
+    if hasattr(value, "tolist"):  # a tensor or an array
+        return hashlib.sha256(repr(value.tolist()).encode()).hexdigest()
+    if not depth or inspect.isroutine(value) or inspect.ismodule(value) or isinstance(value, type):
+        return getattr(value, "__name__", None)
+    if isinstance(value, list | tuple):
+        return [_settings(item, depth - 1) for item in value]
+    parts = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+    return type(value).__name__, [(str(name), _settings(item, depth - 1)) for name, item in parts.items()]
 
 
 def _from_text(text: str, role: str) -> object:

@@ -12,7 +12,7 @@ from stockade.core.model import Model
 
 
 def find_heads(model: Model, probe: Tensor) -> list[str]:
-    """The last learned layer to run, and any of its width that run only in training, as auxiliary heads do."""
+    """The last learned layer to run, and the other heads: beside it, or run only in training."""
     layers = {layer: name for name, layer in model.network.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)}
     order: list[nn.Linear | nn.Conv2d] = []
     with evaluating(model), torch.no_grad(), rewriting({one: lambda _, one=one: order.append(one) for one in layers}):
@@ -21,8 +21,11 @@ def find_heads(model: Model, probe: Tensor) -> list[str]:
         order and len(order[-1].weight) == outputs and layers[order[-1]],
         "The data has other classes than the model, whose last layer could not be found. Give it a new head yourself.",
     )
-    idle = [layer for layer in layers if layer not in order and len(layer.weight) == outputs]
-    return [layers[layer] for layer in (order[-1], *idle)]
+    heads = [order.pop()]
+    while order and len(order[-1].weight) == outputs != heads[-1].weight.shape[1]:  # beside it, and not before it
+        heads.append(order.pop())
+    idle = [layer for layer in layers if layer not in (*order, *heads) and len(layer.weight) == outputs]
+    return [layers[layer] for layer in (*heads, *idle)]
 
 
 def resize_heads(network: nn.Module, names: Sequence[str], classes: int) -> None:

@@ -72,8 +72,7 @@ class Model(nn.Module):
                     f"{name} has {len(values)} values, but the images have {pixels.shape[1]} channel(s). "
                     "Give one value, or one for each channel."
                 )
-        if self.mean is not None:
-            pixels = pixels - self.mean
+        pixels = pixels.clone() if self.mean is None else pixels - self.mean  # some networks work in place
         if self.std is not None:
             pixels = pixels / self.std
         run: Callable[[Tensor], Tensor] = self._scores

@@ -127,8 +127,8 @@ class TunedCopy:
     @torch.no_grad()
     def refresh(self) -> None:
         """Catch up with the module, after a training step."""
-        for weight, theirs in zip(self.twin.parameters(), self.module.parameters(), strict=True):
-            weight.data = theirs.data
+        for weight, source in zip(self.twin.parameters(), self.module.parameters(), strict=True):
+            weight.data = source.data
         for mine, theirs in zip(self.twin.buffers(), self.module.buffers(), strict=True):
             mine.data = theirs.clone()
         # Only `forward` is replaced, so code that reads a layer's attributes still finds them.

@@ -40,6 +40,7 @@ class ComparisonReport(Report):
     def cells(self) -> list[list[str]]:
         """The table as text, headings first."""
         table = [["Method", "Clean", "PGD-20", "Audited", "95% interval", "Seconds", "Remarks"]]
+        networks = {run["model"] for row in self.rows for run in row["runs"] if "model" in run}
         for row in self.rows:
             if not row["images"]:
                 table.append([row["name"], *[""] * 5, "failed"])
@@ -47,6 +48,7 @@ class ComparisonReport(Report):
             rates = [percent(row[f"{name}_accuracy"]) for name in ("clean", "pgd", "robust")]
             low, high = row["robust_range"]
             remarks = [f"seeds gave {percent(low)} to {percent(high)}"] * (len(row["runs"]) > 1)
+            remarks += sorted({f"on {run['model']}" for run in row["runs"] if "model" in run and len(networks) > 1})
             remarks += ["PGD is misled"] * row["masks_gradients"]
             remarks += [f"{percent(row['certified_accuracy'])} proved"] if "certified_accuracy" in row else []
             interval = " to ".join(map(percent, row["robust_interval"]))

@@ -44,6 +44,7 @@ class Course:
     speed: Speed = field(default_factory=Speed)
     ranks: Ranks = field(default_factory=Ranks)
     store: Store = field(default_factory=Store)
+    spent: dict[str, float] = field(default_factory=dict)  # the seconds of each finished run, side runs included
 
     @property
     def batches_per_epoch(self) -> int:
@@ -68,6 +69,8 @@ class Course:
         recipe = replace(recipe, batch_size=self.recipe.batch_size)
         if recipe.augment is None:
             recipe = replace(recipe, augment=self.recipe.augment)
-        shared: dict[str, Any] = {key: getattr(self, key) for key in ("images", "classes", "device", "speed", "ranks")}
+        shared: dict[str, Any] = {
+            key: getattr(self, key) for key in ("images", "classes", "device", "speed", "ranks", "spent")
+        }
         store, seed = self.store.inside(name), self.seed_for(name)
         return Course(objective=objective, recipe=recipe, store=store, seed=seed, **shared | changes)

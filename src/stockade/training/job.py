@@ -55,7 +55,10 @@ def run_job(
             for number, part in enumerate((*course.addons, course.objective)):
                 reseed(course.seed_for("prepare", number), course.device)
                 course = part.prepare(model, course) if hasattr(part, "prepare") else course
-            prepared = store.once("preparation", lambda: time.perf_counter() - preparing)
+            # After a resumption, the side runs' own clocks know more than this one.
+            prepared = store.once(
+                "preparation", lambda: max(time.perf_counter() - preparing, sum(course.spent.values()))
+            )
             if seconds is not None:
                 left = seconds - (preparing - started)
                 budget = store.once(
@@ -117,8 +120,8 @@ def _giving_logits(model: Model, course: Course) -> Iterator[None]:
     model.edits = with_logits(model, course.images[:8].pixels(course.device)).edits
     try:
         require(
-            model.edits is own or not any(edit.reads_logits for edit in own),
-            "cas and dverge need one logit for each class. Remove the model's last softmax or sigmoid.",
+            model.edits is own or not (hasattr(course.objective, "holds") or any(edit.reads_logits for edit in own)),
+            "cas, dverge and ibp need one logit for each class. Remove the model's last softmax or sigmoid.",
         )
         yield
     finally:

@@ -45,7 +45,9 @@ def fit(model: nn.Module, course: Course, description: str = "Training") -> Hist
         while history.batches < course.batches and not history.stopped:
             number, start = history.batches, time.perf_counter()
             # The fallback costs about twice as much, so under a time limit it takes every other batch.
-            if not (history.fell_back and course.budget and number % 2):
+            if history.fell_back and course.budget and number % 2:
+                run.learner.updates += course.replays  # the schedule goes on
+            else:
                 reseed(course.seed_for("step", number, course.ranks.rank), course.device)
                 batch = feed[number]
                 history.losses.append(run.learner.step(batch))
@@ -63,6 +65,7 @@ def fit(model: nn.Module, course: Course, description: str = "Training") -> Hist
             show(history.batches, f"epoch {epoch} of {math.ceil(course.batches / course.batches_per_epoch)}")
     require(run.kept, "The loss became NaN or infinite in the first epoch. Lower --rate.")
     run.save()
+    course.spent[course.store.prefix] = history.seconds
     model.load_state_dict(run.kept)
     Speed().lay_out(model)
     model.eval().zero_grad()

@@ -42,6 +42,13 @@ class Store:
             self.write(name, value)
         return value
 
+    def has_progress(self) -> bool:
+        """A run that was refused, or killed before its first checkpoint, has none and leaves the folder free."""
+        folder = self.folder
+        return folder is not None and self.ranks.once(
+            lambda: (folder / "job.pt").exists() and any(folder.glob("*state.stockade.pt"))
+        )
+
     def clear(self) -> None:
         if self.folder and self.ranks.leads:
             # Without the job the rest is never used, so a kill at any point leaves no mixture of two runs.

@@ -24,8 +24,8 @@ from stockade.training.roles import Addon
 class Parseval(Addon):
     """Keep each hidden layer nearly orthogonal. On its own it gives little robustness.
 
-    After each update W = (1 + beta) W - beta W W'W, with no weight decay; fresh layers start orthogonal. `full` also
-    edits the model: a k x k convolution is divided by k, and a residual sum becomes a learned convex one.
+    After each update W = (1 + beta) W - beta W W'W, with no weight decay; a fresh built-in starts orthogonal.
+    `full` also edits the model: a k x k convolution is divided by k, and a residual sum becomes a learned convex one.
     Cisse et al. 2017.
     """
 
@@ -46,7 +46,8 @@ class Parseval(Addon):
         return Contraction(layout["sums"])
 
     def prepare(self, model: Model, course: Course) -> Course:
-        for weight in () if course.pretrained else _hidden(find_sites(model, course.images[:2].pixels(course.device))):
+        fresh = not course.pretrained and (model.card.architecture or {}).get("source") == "stockade"
+        for weight in () if not fresh else _hidden(find_sites(model, course.images[:2].pixels(course.device))):
             weight.data.copy_(nn.init.orthogonal_(torch.empty(weight.shape)))
         return course
 

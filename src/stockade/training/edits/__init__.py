@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor, nn
 
@@ -11,7 +11,7 @@ from stockade.core.errors import require
 from stockade.core.features import Site, find_sites
 from stockade.core.model import Edit, Model
 
-Layout = dict[str, int]  # what was learned of the network; as a rule, layers and their channel counts
+Layout = dict[str, Any]  # what was learned of the network; as a rule, layers and their channel counts
 
 
 @runtime_checkable

@@ -71,12 +71,16 @@ class Ensemble(Edit):
 
     reads_logits = True
 
-    def __init__(self, network: nn.Module, members: int) -> None:
+    def __init__(self, network: nn.Module, members: int, logits: str | None) -> None:
         super().__init__()
+        self.logits = logits
         self.others = nn.ModuleList(copy_of(network) for _ in range(members - 1))
 
     def forward(self, run: Any, network: nn.Module, inputs: Tensor) -> Tensor:
-        scores = [run(inputs.clone()), *(find_scores(other(inputs.clone()), len(inputs)) for other in self.others)]
+        scores = [
+            run(inputs.clone()),
+            *(find_scores(other(inputs.clone()), len(inputs), self.logits) for other in self.others),
+        ]
         return torch.stack(scores).float().log_softmax(2).logsumexp(0) - math.log(len(scores))
 
 
@@ -106,10 +110,10 @@ class Dverge:
 
     def survey(self, model: Model, probe: Tensor) -> Layout:
         require(not model.edits, "dverge copies the bare network, so it cannot take an edited model or an ensemble.")
-        return {}
+        return {"logits": model.card.logits}
 
     def build(self, network: nn.Module, layout: Layout) -> Edit:
-        return Ensemble(network, self.members)
+        return Ensemble(network, self.members, layout["logits"])
 
     def prepare(self, model: Model, course: Course) -> Course:
         for number, member in enumerate(_members(model)):

@@ -49,9 +49,6 @@ class FreeAt(Standard):
             offsets.copy_(_within(threat, offsets + threat.eps * threat.direction(points.grad)))
         return torch.stack(losses).mean()
 
-    def score(self, model: nn.Module, batch: Batch, crafted: Tensor) -> Tensor:
-        return super().score(model, batch, crafted.clone())  # some models normalise their input in place
-
 
 def _within(threat: Threat, offsets: Tensor) -> Tensor:
     """Offsets cut to the budget. They are not tied to an image, so the pixel range plays no part."""

@@ -1,0 +1,30 @@
+"""Keeping the images that a model is judged on apart from those that it learns from."""
+
+import hashlib
+from collections.abc import Iterator
+
+import torch
+
+from stockade.core.images import Images
+
+
+def split(images: Images, count: int, seed: int) -> tuple[Images, Images]:
+    """The rest, and a seeded sample of `count`."""
+    order = torch.randperm(len(images), generator=torch.Generator().manual_seed(seed % 2**63))
+    return images[order[count:].sort().values], images[order[:count].sort().values]
+
+
+def without_copies(images: Images, held_out: Images, name: str, most: float) -> tuple[Images, list[str], list[str]]:
+    """The images less any copy of a held-out one, then notes and warnings. Above the share `most`, copies stay."""
+    taken = set(_hashes(held_out))
+    copies = torch.tensor([one in taken for one in _hashes(images)], dtype=torch.bool)
+    count = int(copies.sum())
+    if count > most * len(images):
+        doubt = f"{count:,} of the {name} images are also among the audited ones, so the figures may be far too high."
+        return images, [], [f"{doubt} Give other images as --test-data."]
+    note = f"{count:,} of the {name} images were left out, since they are copies of held-out ones."
+    return images[~copies], [note] * bool(count), []
+
+
+def _hashes(images: Images) -> Iterator[bytes]:
+    return (hashlib.sha256(image).digest() for chunk in images.chunks() for image in chunk.pixels().numpy())

@@ -1,0 +1,41 @@
+"""What a reader of a training report should know, and should doubt."""
+
+from stockade.commands.examination import NEAR_CHANCE
+from stockade.commands.trainee import Trainee
+from stockade.core.model import Model
+from stockade.reports.robustness import RobustnessReport
+from stockade.training.course import Course
+from stockade.training.loop import History
+
+
+def notes_on(trainee: Trainee, network: Model, course: Course, rate_given: bool) -> list[str]:
+    notes = [*trainee.notes, *trainee.images.notes]
+    if trainee.pretrained and not rate_given:
+        notes.append(f"The model is trained already, so the rate was lowered to {course.recipe.rate:g}.")
+    if network.edits:
+        edits = ", ".join(edit.record["id"] for edit in network.edits)  # type: ignore[index, misc]
+        notes.append(
+            f"The model is edited ({edits}), so open it with stockade; model.safetensors alone is not the model."
+        )
+    if network.card.heads and (network.card.architecture or {"source": "python"})["source"] == "python":
+        notes.append(f"To load model.safetensors without stockade, give your class {trainee.classes} outputs.")
+    return notes
+
+
+def doubts_about(history: History, closing: RobustnessReport) -> list[str]:
+    doubts = [warning for warning in closing.warnings if not warning.startswith(NEAR_CHANCE)]
+    kept = f"The weights of epoch {history.kept}" if history.kept else "The starting weights"
+    if any(record["epoch"] == history.kept and record.get("one_class") for record in history.epochs):
+        doubts.append("Training collapsed: the model names one class only. Lower --rate or --eps, or raise --epochs.")
+    elif doubts != closing.warnings:
+        doubts.append("The model learned next to nothing. Lower --rate or --eps, or raise --epochs.")
+    if history.fell_back:
+        doubts.append(f"Robustness collapsed in epoch {history.fell_back}, so the run went on with a stronger attack.")
+    if history.stopped and not history.stopped.startswith("Validation"):
+        remedy = "Use n-fgsm or pgd-at." if "collapsed" in history.stopped else "A lower --rate may help."
+        doubts.append(f"{history.stopped} {kept} were kept. {remedy}")
+    elif history.epochs and (history.epochs[-1]["epoch"] in history.collapses or history.epochs[-1].get("one_class")):
+        doubts += [f"The last epoch had collapsed. {kept} were kept."] * (history.kept != history.epochs[-1]["epoch"])
+    elif history.kept == 0:
+        doubts.append("No epoch did as well as the starting weights, so those were kept. A lower --rate may help.")
+    return doubts
