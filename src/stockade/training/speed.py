@@ -44,7 +44,7 @@ class Frozen:
     def __init__(self, model: nn.Module, probe: Tensor, speed: Speed) -> None:
         with evaluating(model), speed.applied(probe.device, exact=True):
             anatomy = Anatomy.of(model, probe[:2])
-        self.model, self.batch_size = model, anatomy.batch_size(probe) * (1 + speed.bfloat16)
+        self.model, self.batch_size = model, anatomy.batch_size(probe) * (4 if speed.bfloat16 else 1)
         self.twin = TunedCopy(model, anatomy, speed.dtype, speed.reshape) if speed.channels_last else None
 
     def __call__(self) -> Classifier:

@@ -54,7 +54,8 @@ class Block(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         shortcut = features
         if self.new_channels:
-            shortcut = F.pad(features[:, :, :: self.stride, :: self.stride], (0, 0, 0, 0, 0, self.new_channels))
+            # The same as a strided slice, whose gradient would not stay channels-last.
+            shortcut = F.pad(F.avg_pool2d(features, 1, self.stride), (0, 0, 0, 0, 0, self.new_channels))
         return self.activate(self.residual(features) + shortcut)
 
 
