@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from lessons import loss_of, shaded_images, toy
+from lessons import batch_of, loss_of, shaded_images, toy
 from torch import nn
 from toys import Calls, exactly_robust, labelled_by, linear_task, small_cnn
 
@@ -104,3 +104,13 @@ def test_training_with_ibp_gives_proofs_that_an_audit_cannot_break():
     harder = Linf(0.1)
     broken = stockade.audit(models[0], data, harder).adversarial_indices.tolist()
     assert not set(broken) & set(stockade.certify(models[0], data, harder).certified)
+
+
+def test_in_training_the_bounds_use_the_clean_batchs_statistics():
+    pixels, labels = shaded_images(16)
+    batch, losses = batch_of(pixels, labels, Linf(1e-7)), []
+    for objective in (Ibp(kappa=0), Ibp(kappa=1)):
+        model = small_cnn().train()
+        model[1].momentum = 0.1
+        losses.append(loss_of(objective, model, batch))
+    assert losses[0] == pytest.approx(losses[1], abs=1e-2)

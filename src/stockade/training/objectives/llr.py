@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from stockade.attacks.ascent import Walk, ascend
 from stockade.attacks.pgd import fixed_steps
-from stockade.core.borrowing import evaluating
 from stockade.core.errors import require_positive
 from stockade.core.threats import per_image
 from stockade.training.batch import Batch
@@ -43,9 +42,10 @@ class Llr(Iterative):
         return ascend(view, batch, self.start(batch), batch.attack_loss, rule, self.steps, keep="last").point
 
     def score(self, model: nn.Module, batch: Batch, crafted: Tensor) -> Tensor:
-        fit, clean = batch.cross_entropy(model(batch.clean)), batch.clean.detach().requires_grad_()
-        with evaluating(model):  # in train mode, batch norm would mix the images' gradients
-            here, there = batch.attack_loss(model(clean)), batch.attack_loss(model(crafted))
+        # All in train mode. With running statistics, the penalty could be met by shrinking weights that batch norm
+        # then scales back, and training goes nowhere.
+        logits = model(clean := batch.clean.detach().requires_grad_())
+        fit, here, there = batch.cross_entropy(logits), batch.attack_loss(logits), batch.attack_loss(model(crafted))
         linear = _dot(crafted - batch.clean, torch.autograd.grad(here.sum(), clean, create_graph=True)[0])
         return (fit + self.weight * (there - here - linear).abs() + self.mu * linear.abs()).mean()
 
