@@ -9,8 +9,13 @@ from toys import Calls, linear, small_cnn
 
 import stockade
 from stockade import InputError, Linf, zoo
+from stockade.attacks.pgd import Pgd
+from stockade.commands.demonstration import SAMPLE
+from stockade.core.classifier import Classifier
 from stockade.core.features import find_sites, stage_ends
 from stockade.core.model import Model
+from stockade.core.problem import Problem
+from stockade.files.data import read_images
 from stockade.files.folder import save_model
 from stockade.training.edits import apply_edit, told_labels
 from stockade.training.edits.denoising import Denoiser, FeatureDenoising
@@ -161,3 +166,15 @@ def test_a_folders_edits_are_not_trusted(change, message, tmp_path):
     (tmp_path / "stockade.json").write_text(json.dumps(record))
     with pytest.raises(InputError, match=message):
         stockade.load(small_cnn(), weights=tmp_path)
+
+
+def test_no_survivor_of_a_trained_cas_model_falls_to_an_attack_on_its_heads():
+    threat, data = Linf(0.1), (SAMPLE / "train.npz", SAMPLE / "test.npz")
+    options = {"method": "n-fgsm", "addons": ["cas"], "epochs": 2, "first": 2000, "batch_size": 32}
+    report = stockade.train("small-cnn-8", data[0], threat, test_data=read_images(data[1], first=60), **options)
+    survivors = report.audit.tally.images[report.audit.tally.robust()]
+    problem = Problem.of(survivors.pixels(), survivors.labels, threat)
+    assert len(problem) > 10
+    for head in report.model.surrogates():
+        points = Pgd(loss="margin", stop_early=False).perturb(Classifier(head), problem)
+        assert torch.equal(report.model(points).argmax(1), problem.labels)

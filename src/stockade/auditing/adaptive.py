@@ -56,7 +56,14 @@ class Adaptive:
 
         for surrogate in case.subject.surrogates:
             signs.repairs.add("surrogate")
-            self._restart(_race(case, truth, unmasking.guided_by(tuned, surrogate)), thorough=True)
+            # Its own margins lead the race too: the model's stay put until the hidden choice flips.
+            hidden, before = replace(truth, forward=surrogate), case.found[case.standing]
+            rows = case.standing
+            _untargeted(case, schedule.OPENING, truth, hidden)
+            if len(case.standing):
+                self._restart(_race(case, truth, hidden), thorough=False)
+            held = indices(~case.found.solved[rows])  # for these, what it found is on another scale
+            case.found.point[rows[held]], case.found.loss[rows[held]] = before.point[held], before.loss[held]
             if not len(case.standing):
                 return
 

@@ -85,8 +85,8 @@ class Model(nn.Module):
         return scores.float() if scores.dtype == torch.bfloat16 else scores  # losses need more digits
 
     def surrogates(self) -> list[Callable[[Tensor], Tensor]]:
-        """An edit that hides gradients offers `surrogate(output)`: other logits for an audit to follow."""
-        offers = [edit.surrogate for edit in self.edits if hasattr(edit, "surrogate")]
+        """An edit that hides gradients offers `surrogates()`: each maps the output to other logits to attack."""
+        offers = [offer for edit in self.edits for offer in getattr(edit, "surrogates", list)()]
         return [partial(lambda offer, pixels: offer(self(pixels)), offer) for offer in offers]
 
     def digest(self) -> str:

@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from stockade.core.borrowing import evaluating
 from stockade.core.errors import require_positive
 from stockade.core.features import capturing, stage_ends
 from stockade.training.batch import Batch
@@ -52,10 +51,11 @@ def _linear_part(layer: nn.Conv2d | nn.Linear, vector: Tensor) -> Tensor:
 class Contractive(Addon):
     """Add `weight` times the squared Frobenius norm of each stage's Jacobian or, with `whole`, the whole model's.
 
-    Each is estimated from one random vector of signs, in eval mode. Gu and Rigazio 2015.
+    Each is estimated from one random vector of signs. It is taken in train mode, or shrinking the weights before a
+    batch norm would lower it for nothing. Gu and Rigazio 2015.
     """
 
-    weight: float = 0.01
+    weight: float = 1e-5
     whole: bool = False
 
     def __post_init__(self) -> None:
@@ -64,7 +64,7 @@ class Contractive(Addon):
     def penalty(self, learner: Learner, batch: Batch) -> Tensor:
         pixels = batch.clean.detach().requires_grad_()
         ends = [] if self.whole else [site.layer for site in stage_ends(learner.sites)[:-1]]
-        with evaluating(learner.model), capturing(ends) as features:
+        with capturing(ends) as features:
             logits = learner.model(pixels.clone())
         total = pixels.new_zeros(())
         for before, after in itertools.pairwise([pixels, *features, logits]):

@@ -76,6 +76,10 @@ class Suppression(Edit):
         vars(logits)["heads"] = heads
         return logits
 
-    def surrogate(self, scores: Tensor) -> Tensor:
+    def surrogates(self) -> list[Callable[[Tensor], Tensor]]:
         """The heads' choice of class decides the answer, and no gradient passes through that choice."""
-        return scores + sum(weight * head for weight, head in vars(scores)["heads"])
+        return [partial(_head_scores, number) for number in range(len(self.heads))]
+
+
+def _head_scores(number: int, logits: Tensor) -> Tensor:
+    return vars(logits)["heads"][number][1]
