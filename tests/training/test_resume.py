@@ -69,7 +69,7 @@ def test_a_run_that_is_stopped_again_and_again_ends_as_an_unbroken_one(options, 
         except KeyboardInterrupt:
             stops += 1
             assert stops < 100
-    assert stops >= 3
+    assert stops >= 2  # free-at has only six batches
     assert resumed.model.digest() == unbroken.model.digest()
     assert resumed.epochs == unbroken.epochs
 
