@@ -7,7 +7,7 @@ from lessons import shaded_images
 
 import stockade
 from stockade.cli import main
-from stockade.commands import comparison
+from stockade.commands import rows
 from stockade.files.experiment import read_experiment
 from stockade.training.learner import Learner
 
@@ -45,8 +45,7 @@ def write(tmp_path):
 def test_one_table_has_each_rows_own_figures(write, tmp_path, capsys):
     out = tmp_path / "out"
     assert main(["compare", str(write("\ufeffSeeds = [0, 1]\n" + SHARED + ROWS)), "--out", str(out)]) == 0
-    rows = json.loads((out / "report.json").read_text())["rows"]
-    for row in rows:
+    for row in json.loads((out / "report.json").read_text())["rows"]:
         reports = [json.loads((out / run["folder"] / "report.json").read_text()) for run in row["runs"]]
         assert [report["settings"]["seed"] for report in reports] == [0, 1]
         assert row["robust_accuracy"] == pytest.approx(sum(one["audit"]["robust_accuracy"] for one in reports) / 2)
@@ -61,7 +60,7 @@ def test_it_goes_on_after_an_interruption_and_retrains_only_what_changed(write, 
     file, out, steps, step = write(SHARED + ROWS), tmp_path / "out", [], Learner.step
     monkeypatch.setattr(Learner, "step", lambda self, batch: steps.append(1) or step(self, batch))
     with monkeypatch.context() as patch:
-        patch.setattr(comparison, "attack", lambda *_, **__: (_ for _ in ()).throw(KeyboardInterrupt))
+        patch.setattr(rows, "attack", lambda *_, **__: (_ for _ in ()).throw(KeyboardInterrupt))
         with pytest.raises(KeyboardInterrupt):
             stockade.compare(file, out=out)
     each = len(steps)
@@ -79,6 +78,18 @@ def test_a_researchers_objective_takes_part_only_when_the_call_names_its_file(wr
     ours, theirs = stockade.compare(file, trust=[tmp_path / "mine.py"]).rows
     assert (theirs["name"], theirs["robust_accuracy"]) == ("Mine", ours["robust_accuracy"])
     assert stockade.compare(write(SHARED), method=f"{tmp_path}/mine.py:Mine").rows[0]["name"] == "Mine"
+
+
+def test_rows_build_on_a_base_and_are_put_to_further_attacks(write, tmp_path):
+    base = '[[base]]\nname = "elder"\ndata = "data.npz"\nmodel = "resnet8"\nepochs = 3\nbatch_size = 16\nmethod = "standard"\n'
+    attacks = '[[attack]]\nname = "All"\nmethod = "pgd"\nnorm = "l2"\neps = 9\n[[attack]]\nmethod = "fgsm"\n'
+    file = write(SHARED + base + attacks + '[[run]]\nteacher = "elder"\nmethod = "knowledge-distillation"')
+    report = stockade.compare(file, out=tmp_path / "out")
+    (elder,), (student,) = ((tmp_path / "out").glob(f"runs/{start}*") for start in ("standard", "knowledge"))
+    taught_by = json.loads((student / "report.json").read_text())["settings"]["teacher_sha256"]
+    assert taught_by == [stockade.load(elder / "model").digest()]
+    assert report.rows[0]["attacks"] == {"All": 0, "fgsm": pytest.approx(1, abs=0.1)}
+    assert dict(zip(*report.cells(), strict=True))["All"] == "0.0%"
 
 
 def test_a_row_that_fails_is_shown_as_failed(write):
@@ -100,18 +111,23 @@ def test_a_row_that_fails_is_shown_as_failed(write):
         (SHARED + ROWS + '[[run]]\nmethod = "trdes"', "Run 3.*trades"),
         (SHARED + ROWS + '[[run]]\nmethod = "standard"', "Two rows"),
         (SHARED + ROWS + 'teacher = "mine.py:Mine"', "--trust"),
+        (SHARED + ROWS + '[[base]]\nname = "first"', "base 1 needs data"),
+        (SHARED + ROWS + '[[attack]]\nmethod = "pgd"\nnorm = "l2"', "Attack pgd.*give an eps"),
+        (SHARED + ROWS + '[[attack]]\nmethod = "pgd:step=3"', "no option 'step'"),
         (SHARED.replace("data.npz", "absent.npz") + ROWS, "absent.npz"),
     ],
 )
 def test_mistakes_are_named_before_any_training(text, message, write, monkeypatch):
-    monkeypatch.setattr(comparison, "train", None)
+    monkeypatch.setattr(rows, "train", None)
     with pytest.raises(stockade.InputError, match=message):
         stockade.compare(write(text))
 
 
-@pytest.mark.parametrize("name", ["methods.toml", "methods-full.toml"])
-def test_the_examples_have_every_method(name):
-    runs = read_experiment(Path(__file__).parents[2] / "examples" / name).runs
+@pytest.mark.parametrize("size", ["", "-full"])
+def test_the_examples_have_every_method(size):
+    folder = Path(__file__).parents[2] / "examples"
+    files = [folder / f"{name}{size}.toml" for name in ("methods", "feature-distillation", "logit-distillation")]
+    runs = [run for file in files for run in read_experiment(file).runs]
     named = {text.partition(":")[0] for run in runs for text in (run["method"], *run.get("with", ()))}
     roles = ("objective", "training-addon", "model-edit")
     assert named == {entry["id"] for entry in stockade.methods() if entry["role"] in roles}

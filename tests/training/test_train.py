@@ -20,6 +20,8 @@ from stockade.training.objectives.one_step import Standard
 pytestmark = pytest.mark.filterwarnings("ignore::stockade.StockadeWarning")
 DATA = shaded_images()
 QUICK = {"generated-data": "generated-data:width=8,sampling_steps=2,ratio=0.2", "free-at": "free-at:replays=2"}
+# The others are in test_distillation.py.
+UNTAUGHT = [name for name in catalogue.ids("objective") if "distillation" not in catalogue.CATALOGUE[name][1]]
 TRAIN_ATTACKS = {"fast-at", "n-fgsm", "dverge"}
 
 
@@ -27,7 +29,7 @@ def train(model="small-cnn-8", threat=Linf(0.01), data=DATA, **options):  # noqa
     return stockade.train(model, data, threat, **{"epochs": 4, "batch_size": 16} | options)
 
 
-@pytest.mark.parametrize("name", catalogue.ids("objective"))
+@pytest.mark.parametrize("name", UNTAUGHT)
 def test_every_objective_learns_in_each_of_its_norms(name, tmp_path):
     for norm in catalogue.method_class(name).norms or ("linf",):
         threat = Linf(0.01) if norm == "linf" else L2(0.1)
@@ -37,7 +39,7 @@ def test_every_objective_learns_in_each_of_its_norms(name, tmp_path):
         assert stockade.load(tmp_path / "model").digest() == report.model.digest()
 
 
-@pytest.mark.parametrize("name", sorted(set(catalogue.ids("objective")) - TRAIN_ATTACKS))
+@pytest.mark.parametrize("name", sorted(set(UNTAUGHT) - TRAIN_ATTACKS))
 def test_crafting_leaves_no_trace_on_the_model_or_the_batch(name):
     model, (pixels, labels) = small_cnn().train(), noise_images()
     before, batch = weights_of(model), batch_of(pixels.clone(), labels, Linf(0.1))
@@ -51,7 +53,7 @@ def test_crafting_leaves_no_trace_on_the_model_or_the_batch(name):
     assert Linf(0.1 * {"kurakin-at": 2, "mma": 1.6, "auto-at": 2}.get(name, 1)).contains(pixels, points).all()
 
 
-@pytest.mark.parametrize("name", catalogue.ids("training-addon or model-edit"))
+@pytest.mark.parametrize("name", sorted(set(catalogue.ids("training-addon or model-edit")) - {"class-mask"}))
 def test_every_addon_composes_with_trades(name, tmp_path):
     extra = DATA[0].flip(3) if name == "self-training" else None
     report = train(method="trades:steps=2", addons=[QUICK.get(name, name)], extra_data=extra, epochs=6, out=tmp_path)

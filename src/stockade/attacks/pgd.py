@@ -29,6 +29,11 @@ def fixed_steps(size: float, sparsity: float = 0.01) -> Rule:
     return rule
 
 
+def near_start(problem: Problem) -> Tensor:
+    """For the KL loss, whose gradient is exactly zero at the clean image."""
+    return problem.project(torch.add(problem.clean, problem.noise.normal(*problem.clean.shape[1:]), alpha=1e-3))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Fgsm:
     """One step of the full budget along the gradient. Too weak to be evidence of robustness.
@@ -144,6 +149,6 @@ class Pgd:
         return best_of(problem, self.restarts, run, self.stop_early).point
 
     def _start(self, problem: Problem) -> Tensor:
-        if self.loss == "kl":  # its gradient is exactly zero at the clean image
-            return problem.project(torch.add(problem.clean, problem.noise.normal(*problem.clean.shape[1:]), alpha=1e-3))
+        if self.loss == "kl":
+            return near_start(problem)
         return problem.threat.random_point(problem.clean, problem.noise) if self.random_start else problem.clean

@@ -55,15 +55,7 @@ class Adaptive:
             return
 
         for surrogate in case.subject.surrogates:
-            signs.repairs.add("surrogate")
-            # Its own margins lead the race too: the model's stay put until the hidden choice flips.
-            hidden, before = replace(truth, forward=surrogate), case.found[case.standing]
-            rows = case.standing
-            _untargeted(case, schedule.OPENING, truth, hidden)
-            if len(case.standing):
-                self._restart(_race(case, truth, hidden), thorough=False)
-            held = indices(~case.found.solved[rows])  # for these, what it found is on another scale
-            case.found.point[rows[held]], case.found.loss[rows[held]] = before.point[held], before.loss[held]
+            self._follow(case, truth, replace(truth, forward=surrogate))
             if not len(case.standing):
                 return
 
@@ -90,6 +82,16 @@ class Adaptive:
         blind = case.standing if masked else race.stuck[~case.found.solved[race.stuck]]
         search_blind(case, tuned, blind, Square(queries=self.queries, rescale=False))
         _note_survivors(case, truth, blind[~case.found.solved[blind]])
+
+    def _follow(self, case: Case, truth: Classifier, surrogate: Classifier) -> None:
+        """A surrogate's own margins lead the race too: the model's stay put until the hidden choice flips."""
+        case.log.signs.repairs.add("surrogate")
+        rows, before = case.standing, case.found[case.standing]
+        _untargeted(case, schedule.OPENING, truth, surrogate)
+        if len(case.standing):
+            self._restart(_race(case, truth, surrogate), thorough=False)
+        held = indices(~case.found.solved[rows])  # for these, what it found is on another scale
+        case.found.point[rows[held]], case.found.loss[rows[held]] = before.point[held], before.loss[held]
 
     def _restart(self, race: Race, thorough: bool) -> None:
         """Restart the pairs nearest the boundary, for longer the second time round, until images stop breaking."""

@@ -65,6 +65,7 @@ def audit(
     method: str | None = None,
     min_robust: float | None = None,
     transfer_from: tuple[str, ...] = (),
+    addons: Annotated[tuple[str, ...], Parameter(name="--with")] = (),
     naming: ModelOptions | None = None,
     reading: DataOptions | None = None,
     search: SearchOptions | None = None,
@@ -80,12 +81,11 @@ def audit(
         method: adaptive (the default), or autoattack for a figure comparable with RobustBench.
         min_robust: Exit with status 1 unless at least this share of the images survives.
         transfer_from: Another model for the same classes, whose gradients are tried too. Repeatable.
+        addons: cam, to show where the model looks.
     """
     options = keywords(naming, reading, search, run)
-    report = stockade.audit(
-        model, data, threats(norm, eps), method=method, min_robust=min_robust, transfer_from=transfer_from, **options
-    )
-    return _conclude(report, run)
+    options.update(min_robust=min_robust, transfer_from=transfer_from, addons=addons)
+    return _conclude(stockade.audit(model, data, threats(norm, eps), method=method, **options), run)
 
 
 @app.command(sort_key=2)
@@ -112,7 +112,7 @@ def attack(
         eps: The budget, as in 8/255. Minimum-norm attacks need none.
         norm: linf, l2, l1 or l0. By default linf, or the attack's own.
         target: The class to aim for, by name or index.
-        addons: bpda or eot. Repeatable.
+        addons: bpda or eot; or cam, to show where the model looks. Repeatable.
     """
     from stockade.commands.auditing import default_norm
 
@@ -161,6 +161,9 @@ def train(
     test_data: Path | None = None,
     extra_data: Path | None = None,
     teacher: tuple[str, ...] = (),
+    teacher_weights: str | None = None,
+    teacher_mean: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None,
+    teacher_std: str | None = None,
     resume: bool = False,
     recipe: RecipeOptions | None = None,
     naming: ModelOptions | None = None,
@@ -178,13 +181,17 @@ def train(
         norm: linf or l2.
         test_data: Images for the closing audit. By default a tenth of the data, up to 1,000 images.
         extra_data: Further images, labelled or not, for self-training.
-        teacher: A frozen model for ensemble-at. Repeatable.
+        teacher: A frozen model to distil, named as --model is. Repeatable for ensemble-at.
+        teacher_weights: As --weights, for the teacher.
+        teacher_mean: As --mean, for the teacher.
+        teacher_std: As --std, for the teacher.
         resume: Go on from the checkpoint in --out. Give the same options as before.
     """
     require(run is not None and run.out is not None, "Give --out, the folder to save the model in.")
     threat = None if eps is None else one_threat(norm, eps)
     options = keywords(recipe, naming, reading, run)
     options.update(test_data=test_data, extra_data=extra_data, teacher=teacher, resume=resume)
+    options.update(teacher_weights=teacher_weights, teacher_mean=teacher_mean, teacher_std=teacher_std)
     return _conclude(stockade.train(model, data, threat, method=method, addons=addons, **options), run)
 
 
@@ -247,6 +254,6 @@ def methods(*, role: str | None = None, json: bool = False) -> None:
         print(json_module.dumps(entries, indent=2))
         return
     for entry in entries:
-        print(f"{entry['id']:<19}{entry['role']:<16}{entry['summary']}")
+        print(f"{entry['id']:<30}{entry['role']:<16}{entry['summary']}")
         if entry["options"]:
-            print(f"{'':<35}{', '.join(f'{name}={value}' for name, value in entry['options'].items())}")
+            print(f"{'':<46}{', '.join(f'{name}={value}' for name, value in entry['options'].items())}")

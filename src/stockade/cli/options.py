@@ -67,6 +67,8 @@ class RecipeOptions:
     "The peak learning rate."
     weight_decay: float | None = None
     "As in 5e-4."
+    optimiser: Literal["sgd", "adam", "muon"] | None = None
+    "Give a --rate that suits it too."
     schedule: Literal["steps", "triangle"] | None = None
     "The rate drops tenfold twice, or rises and falls linearly."
     augment: Annotated[bool | None, Parameter(negative="--no-augment")] = None

@@ -14,6 +14,7 @@ from stockade.attacks.addons import AttackAddon
 from stockade.auditing import findings
 from stockade.auditing.adaptive import Adaptive
 from stockade.auditing.autoattack import AutoAttack
+from stockade.auditing.cam import Cam
 from stockade.auditing.search import Case, Search
 from stockade.auditing.single import run_attack
 from stockade.commands.examination import Examination, Options, examine
@@ -44,6 +45,7 @@ def audit(
     method: str | Search | None = None,
     min_robust: float | None = None,
     transfer_from: Sequence[ModelName] = (),
+    addons: Sequence[str | Cam] = (),
     seed: int = 0,
     device: str | torch.device | None = None,
     **options: Unpack[Options],
@@ -57,10 +59,12 @@ def audit(
         method: "adaptive" (the default) or "autoattack".
         min_robust: Sets `report.passed`: whether the search finished and left at least this share right.
         transfer_from: Other models for the same classes, whose gradients are tried too.
+        addons: "cam" shows in the report where the model looks.
         **options: weights, mean, std, logits, outputs, classes, size, limit, first, batch_size, tune, minutes,
             png, out and force, as on the command line.
     """
     searcher = catalogue.resolve(method or "adaptive", "audit", Search)
+    cams = [catalogue.resolve(addon, "report-addon", Cam) for addon in listed(addons)]
     given = threat if isinstance(threat, list | tuple) and threat else [threat]
     threats = sorted({check_threat(one, _NORMS, "audit") for one in given}, key=lambda one: -one.eps)
     require(len({one.norm for one in threats}) == 1, "A curve needs one norm. Audit each norm on its own.")
@@ -77,7 +81,7 @@ def audit(
             case.transfer_sources, case.imitate = sources, imitate
             searcher.search(case)
 
-        report, log = examination.run(threats, search, None)
+        report, log = examination.run(threats, search, None, cam=next(iter(cams), None))
 
     subject = examination.subject
     report.settings |= {"method": catalogue.spell(searcher), "transfer_from": list(map(describe, transfer_from))}
@@ -95,7 +99,7 @@ def audit(
     if min_robust is not None:
         trusted = report.finished and not findings.is_groundless(signs, survivors)
         report.min_robust, report.passed = float(min_robust), bool(trusted and report.robust_accuracy >= min_robust)
-    return examination.conclude(report)
+    return report.conclude(*examination.ending)
 
 
 def attack(
@@ -104,7 +108,7 @@ def attack(
     threat: Threat | None = None,
     *,
     method: str | Attack | None = None,
-    addons: Sequence[str | AttackAddon] = (),
+    addons: Sequence[str | AttackAddon | Cam] = (),
     target: int | str | None = None,
     seed: int = 0,
     device: str | torch.device | None = None,
@@ -115,22 +119,19 @@ def attack(
     Args:
         threat: Minimum-norm attacks need none, or one without eps, such as `Linf()`, to choose the norm.
         method: An id from `stockade.methods()` with any options, or an object. The default is "apgd".
-        addons: "bpda", "eot", or both.
+        addons: Any of "bpda", "eot" and "cam".
         target: The class to aim for, by index or name.
         **options: As for `audit`.
     """
-    attacker = catalogue.resolve(method or "apgd", "attack", Attack)
-    wrappers = [catalogue.resolve(addon, "attack-addon", AttackAddon) for addon in listed(addons)]
-    name, norms = catalogue.id_of(attacker), getattr(attacker, "norms", _NORMS)
-    needs_eps = getattr(attacker, "needs_eps", True)
-    threat = check_threat(threat or threat_named(norms[0]), norms, name, needs_eps)
+    attacker, wrappers, cam, threat = plan_attack(method, addons, threat)
+    name, needs_eps = catalogue.id_of(attacker), getattr(attacker, "needs_eps", True)
 
     with examine(model, data, seed, device, options) as examination:
         subject = examination.subject
         aim = None if target is None else _class_index(target, examination)
         search = partial(run_attack, attack=attacker, addons=wrappers)
         before = replace(subject.judge.passes)
-        report, _ = examination.run([threat], search, name, aim)
+        report, _ = examination.run([threat], search, name, aim, cam)
 
     report.settings |= {"method": catalogue.spell(attacker), "addons": list(map(catalogue.spell, wrappers))}
     for stage in report.tried:
@@ -147,7 +148,20 @@ def attack(
         report.warnings += [str(check["detail"]) for check in checks if check["found"] and report.robust_correct]
     if subject.judge.random and "eot" not in map(catalogue.id_of, wrappers):
         report.warnings.append("The model is random, which misleads a plain attack. Add --with eot, or run an audit.")
-    return examination.conclude(report)
+    return report.conclude(*examination.ending)
+
+
+def plan_attack(
+    method: object, addons: object, threat: Threat | None
+) -> tuple[Attack, list[AttackAddon], Cam | None, Threat]:
+    """What to attack with, checked against the threat. It reads no model and no data."""
+    attacker = catalogue.resolve(method or "apgd", "attack", Attack)
+    parts = [catalogue.resolve(addon, "attack-addon or report-addon", object) for addon in listed(addons)]
+    cam = next((part for part in parts if isinstance(part, Cam)), None)
+    wrappers = [catalogue.resolve(part, "attack-addon", AttackAddon) for part in parts if not isinstance(part, Cam)]
+    norms, needs_eps = getattr(attacker, "norms", _NORMS), getattr(attacker, "needs_eps", True)
+    threat = check_threat(threat or threat_named(norms[0]), norms, catalogue.id_of(attacker), needs_eps)
+    return attacker, wrappers, cam, threat
 
 
 def default_norm(method: str) -> str:

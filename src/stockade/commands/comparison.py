@@ -1,26 +1,19 @@
 """`compare`."""
 
-import hashlib
 import time
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from stockade.commands.auditing import attack
-from stockade.commands.certification import Certificate, certify
 from stockade.commands.inputs import describe, listed
-from stockade.commands.training import combine, train
-from stockade.core import catalogue
-from stockade.core.errors import InputError, StockadeWarning, require
+from stockade.commands.rows import Column, Row, Trial
+from stockade.core.errors import InputError, require
 from stockade.core.ranks import current_ranks
-from stockade.core.threats import Threat, threat_named
+from stockade.core.threats import threat_named
 from stockade.files.experiment import read_experiment
 from stockade.reports.comparison import ComparisonReport, summarise
-from stockade.training.combination import Combination
-from stockade.training.recipe import Recipe
 
 
 def compare(
@@ -54,98 +47,39 @@ def compare(
     require(0 < len(seeds) == len(set(seeds)), f"{experiment}: seeds must list one or more different numbers.")
     runs = [shared | own for own in (*read.runs, *({"method": one} for one in listed(method)))]
     require(runs, f"{experiment} has no rows. Add a [[run]] with a method.")
-    plans = [_checked(run, threat, number) for number, run in enumerate(runs, 1)]
-    names: list[str] = [run.pop("name", None) or _name(run, plan) for run, plan in zip(runs, plans, strict=True)]
-    for name in names:
-        require(names.count(name) == 1, f"Two rows are called {name!r}. Give each a name of its own.")
+
+    # Everything is checked before the first row trains.
+    bases = [Row.checked(base, threat, number) for number, base in enumerate(read.bases, 1)]
+    rows = [Row.checked(run, threat, number) for number, run in enumerate(runs, 1)]
+    columns = [Column.checked(entry, threat) for entry in read.attacks]
+    for kind, group in (("bases", bases), ("rows", rows), ("attacks", columns)):
+        names = [one.name for one in group]
+        for name in names:
+            require(names.count(name) == 1, f"Two {kind} are called {name!r}. Give each a name of its own.")
     current_ranks().once(lambda: ComparisonReport.check_destination(out, force or resume))
 
-    rows = list[dict[str, Any]]()
-    for name, run, plan in zip(names, runs, plans, strict=True):
+    trial, notes, doubts = Trial(device, None if out is None else Path(out), force and not resume), [], []
+    for base in bases:
+        report, _ = trial.train(base, seed=0)
+        trial.bases[base.name] = report.model
+        notes.append(f"{base.name} was trained once, in {report.training_seconds:,.0f} s. {report.finding}")
+        doubts += [f"{base.name}: {warning}" for warning in report.warnings]
+
+    table = list[dict[str, Any]]()
+    for row in rows:
         results = []
         for one in seeds:
-            folder = None if out is None else Path(out) / "runs" / f"{_folder_name(run, plan, threat)}-seed{one}"
             try:
-                results.append(_measure(run, plan, threat, one, device, folder, force and not resume))
+                results.append(trial.measure(row, one, columns))
             except InputError as error:
-                if not rows and not results:  # as a rule the data, which every row would stumble on
-                    raise InputError(f"{name}: {error}") from error
+                if not table and not results:  # as a rule the data, which every row would stumble on
+                    raise InputError(f"{row.name}: {error}") from error
                 results.append({"seed": one, "error": str(error)})
-        rows.append(summarise(name, results))
+        table.append(summarise(row.name, results))
 
     settings = {"experiment": str(experiment), "norm": threat.norm, "eps": threat.eps, "seeds": seeds}
     settings |= {name: describe(value) if name.endswith("data") else value for name, value in shared.items()}
-    return ComparisonReport.of(rows, threat, {"model": "compared methods"} | settings).conclude(
-        started, out, force=True
-    )
-
-
-def _checked(run: dict[str, Any], threat: Threat, number: int) -> Combination:
-    """Every row is checked before the first one trains."""
-    try:
-        Recipe(**{key: run[key] for key in ("epochs", "batch_size", "rate", "weight_decay", "schedule") if key in run})
-        for key in ("data", "test_data", "extra_data"):
-            require(
-                not isinstance(run.get(key), str) or Path(run[key]).exists(),
-                f"There is no {run.get(key)}. Check {key}.",
-            )
-        extras = {"extra_data": "extra_data" in run, "teachers": "teacher" in run}
-        return combine(run.get("method"), run.get("with", ()), threat, **extras)[0]
-    except InputError as error:
-        raise InputError(f"Run {run.get('name', number)}: {error}") from error
-
-
-def _name(run: dict[str, Any], plan: Combination) -> str:
-    method = run.get("method")
-    own = method if isinstance(method, str) else catalogue.id_of(plan.objective)
-    return " + ".join(part.rpartition(".py:")[2] for part in (own, *run.get("with", ())))
-
-
-def _folder_name(run: dict[str, Any], plan: Combination, threat: Threat) -> str:
-    """A row whose settings or code change gets another folder, so an old result never stands in for it."""
-    settings = {key: value for key, value in run.items() if key not in ("method", "with", "data", "test_data")}
-    key = repr((sorted(settings.items()), [*map(catalogue.fingerprint, (plan.objective, *plan.parts))], threat))
-    return f"{catalogue.id_of(plan.objective)}-{hashlib.sha256(key.encode()).hexdigest()[:8]}"
-
-
-def _measure(
-    run: dict[str, Any],
-    plan: Combination,
-    threat: Threat,
-    seed: int,
-    device: str | torch.device | None,
-    folder: Path | None,
-    again: bool,
-) -> dict[str, Any]:
-    options = {key: value for key, value in run.items() if key not in ("method", "with", "model", "data")}
-    if len(options.get("size", ())) == 1:
-        options["size"] = options["size"][0]
-    common: dict[str, Any] = {"seed": seed, "device": device}
-    with warnings.catch_warnings(action="ignore", category=StockadeWarning):
-        report = train(
-            run.get("model"),
-            run["data"],
-            threat,
-            method=plan.objective,
-            addons=plan.parts,
-            out=folder,
-            force=again,
-            resume=folder is not None and not again,
-            **options | common,
-        )
-        images, audit = report.audit.tally.images, report.audit
-        result = {"clean_correct": audit.clean_correct, "robust_correct": audit.robust_correct}
-        result["pgd_correct"] = attack(report.model, images, threat, method="pgd", **common).robust_correct
-        if isinstance(plan.objective, Certificate):
-            proof = certify(report.model, images, threat, method=plan.objective, **common)
-            result["certified_correct"] = proof.certified_correct
-    facts = {"seed": seed, "images": audit.images, "seconds": report.training_seconds, "warnings": report.warnings}
-    return (
-        result
-        | facts
-        | {
-            "model": report.settings["model"],
-            "kept_epoch": report.kept_epoch,
-            "folder": folder and f"runs/{folder.name}",
-        }
-    )
+    settings["attacks"] = {column.name: f"{column.method} at {column.threat}" for column in columns}
+    comparison = ComparisonReport.of(table, threat, {"model": "compared methods"} | settings)
+    comparison.notes, comparison.warnings = notes, doubts + comparison.warnings
+    return comparison.conclude(started, out, force=True)

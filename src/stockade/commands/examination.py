@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from stockade.auditing.cam import Cam
 from stockade.auditing.evaluation import evaluate
 from stockade.auditing.findings import model_checks
 from stockade.auditing.logbook import Logbook
@@ -26,7 +27,9 @@ from stockade.core.borrowing import borrowed, choose_device, isolated
 from stockade.core.classifier import Passes
 from stockade.core.errors import require
 from stockade.core.images import Images
+from stockade.core.model import Model
 from stockade.core.outputs import OutputKind
+from stockade.core.pooling import Tap
 from stockade.core.progress import Deadline
 from stockade.core.ranks import Ranks, current_ranks
 from stockade.core.subject import Subject, counting
@@ -51,6 +54,7 @@ class Options(Naming, total=False):
 
 @dataclass(frozen=True, eq=False)
 class Examination:
+    module: Model
     subject: Subject
     images: Images
     seed: int
@@ -62,11 +66,17 @@ class Examination:
     ranks: Ranks
 
     def run(
-        self, threats: Sequence[Threat], search: Callable[[Case], None], attack: str | None, target: int | None = None
+        self,
+        threats: Sequence[Threat],
+        search: Callable[[Case], None],
+        attack: str | None,
+        target: int | None = None,
+        cam: Cam | None = None,
     ) -> tuple[RobustnessReport, Logbook]:
         """The report, but for what only the command knows. `attack` is None for an audit."""
         subject = self.subject
         self.ranks.require_same({"threat": list(map(str, threats)), "attack": attack, "target": target})
+        tap = cam and Tap.find(self.module, self.images[:1].pixels(self.device).repeat(2, 1, 1, 1), cam.layer)
         tally, log = evaluate(
             subject, self.images, threats, search, seed=self.seed, device=self.device, ranks=self.ranks, target=target
         )
@@ -84,6 +94,9 @@ class Examination:
             png=self.options.get("png", False),
             **figures(tally, subject.judge.random),
         )
+        if cam and tap:
+            report.activation_maps = cam.explain(self.module, subject.original.forward, tap, tally, self.device)
+            report.settings["cam"] = str(tap)
         chance = 1 / subject.judge.readout.classes
         if report.clean_accuracy <= chance + 0.1 * (1 - chance):
             report.warnings.append(
@@ -97,8 +110,10 @@ class Examination:
             )
         return report, log
 
-    def conclude(self, report: RobustnessReport) -> RobustnessReport:
-        return report.conclude(self.started, self.options.get("out"), self.options.get("force", False))
+    @property
+    def ending(self) -> tuple[float, str | Path | None, bool]:
+        """For `Report.conclude`, which the command calls itself so that warnings point at its caller."""
+        return self.started, self.options.get("out"), self.options.get("force", False)
 
 
 @contextmanager
@@ -144,4 +159,6 @@ def examine(
                 {name: settings[name] for name in ("weights_sha256", "data_sha256", "mean", "std", "seed")}
             )
             notes = [*opened.card.notes, *images.notes]
-            yield Examination(subject.until(deadline), images, seed, device, options, settings, notes, started, ranks)
+            yield Examination(
+                module, subject.until(deadline), images, seed, device, options, settings, notes, started, ranks
+            )

@@ -7,6 +7,8 @@ import torch
 
 from stockade.core.images import Images
 
+OVERLAP = "are also among the audited ones"
+
 
 def split(images: Images, count: int, seed: int) -> tuple[Images, Images]:
     """The rest, and a seeded sample of `count`."""
@@ -20,7 +22,7 @@ def without_copies(images: Images, held_out: Images, name: str, most: float) -> 
     copies = torch.tensor([one in taken for one in _hashes(images)], dtype=torch.bool)
     count = int(copies.sum())
     if count > most * len(images):
-        doubt = f"{count:,} of the {name} images are also among the audited ones, so the figures may be far too high."
+        doubt = f"{count:,} of the {name} images {OVERLAP}, so the figures may be far too high."
         return images, [], [f"{doubt} Give other images as --test-data."]
     note = f"{count:,} of the {name} images were left out, since they are copies of held-out ones."
     return images[~copies], [note] * bool(count), []

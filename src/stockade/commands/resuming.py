@@ -4,6 +4,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from stockade import zoo
 from stockade.core import catalogue
 from stockade.core.errors import require
 from stockade.core.ranks import Ranks
@@ -31,6 +32,8 @@ def identity_of(settings: dict[str, Any], combination: Combination, course: Cour
     """What must be the same for a checkpoint to belong to this run."""
     identity = {name: settings[name] for name in ("weights_sha256", "data_sha256", "mean", "std")}
     identity |= {"method": catalogue.fingerprint(combination.objective), "model": settings["model"] is None}
+    # Some built-in architectures differ only in their activations, and so draw the same starting weights.
+    identity["architecture"] = settings["model"] if zoo.knows(settings["model"] or "") else None
     identity |= {"addons": list(map(catalogue.fingerprint, combination.parts)), "seed": course.seed}
     return identity | {"eps": course.threat and [course.threat.norm, course.threat.eps]} | asdict(course.recipe)
 

@@ -3,11 +3,10 @@
 from dataclasses import dataclass, replace
 
 import torch
-from torch import nn
 
 from stockade import zoo
 from stockade.commands.inputs import ModelName, Naming, open_labelled, open_model
-from stockade.core.borrowing import copy_of
+from stockade.core.borrowing import copy_of, unwrapped
 from stockade.core.classifier import Classifier
 from stockade.core.errors import require
 from stockade.core.heads import find_heads, resize_heads
@@ -15,6 +14,7 @@ from stockade.core.images import Images
 from stockade.core.model import Framing, Model
 from stockade.core.subject import count_outputs
 from stockade.files.class_names import match_names
+from stockade.files.labels import are_other_numbers
 from stockade.files.models import Task
 from stockade.training.job import with_logits
 
@@ -36,15 +36,12 @@ def open_trainee(name: ModelName, data: object, naming: Naming, seed: int, devic
 
     # The task allows a backbone without a head. The head that it gets is replaced below, or suits the data.
     model = copy_of(open_model(name, naming, Task((), 2))).to(device).float().eval()
-    while isinstance(model.network, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(
-        model.network, "_orig_mod"
-    ):
-        (model.network,) = model.network.children()  # saved weights lack the wrapper, so layer names must too
+    model.network = unwrapped(model.network)
     if not any(weight.requires_grad for weight in model.parameters()):
         model.requires_grad_()
     require(any(True for _ in model.parameters()), "The model has no weights to train.")
     known = model.card.class_names
-    numbered = known is not None and all(map(str.isdecimal, known)) and known != tuple(map(str, range(len(known))))
+    numbered = known is not None and are_other_numbers(known)
     images = open_labelled(data, naming, seed, model.card if numbered else replace(model.card, class_names=None))
     probe = images[:8].pixels(device)
     classes, own = max(count_outputs(model, probe), 2), _class_count(images)
@@ -54,7 +51,7 @@ def open_trainee(name: ModelName, data: object, naming: Naming, seed: int, devic
     if by_name and images.labels is not None:
         images = replace(images, labels=torch.tensor(matches)[images.labels, 0], class_names=known)
     unnamed = images.class_names is None
-    knows = (by_name or own == classes or (unnamed and own < classes)) and _knows_the_task(model, images, device)
+    knows = (by_name or own == classes or (unnamed and own < classes)) and knows_the_task(model, images, device)
     notes = [*model.card.notes]
     if by_name or knows or (own == classes and not matches):
         images = replace(images, class_names=images.class_names or known)
@@ -96,7 +93,7 @@ def _class_count(images: Images) -> int:
     return classes
 
 
-def _knows_the_task(model: Model, images: Images, device: torch.device) -> bool:
+def knows_the_task(model: Model, images: Images, device: torch.device) -> bool:
     """Whether it does clearly better, on a sample, than always naming the commonest class."""
     sample = images[torch.randperm(len(images), generator=torch.Generator().manual_seed(0))[:64]]
     assert sample.labels is not None

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from stockade.commands.auditing import audit
-from stockade.commands.holding_out import split, without_copies
+from stockade.commands.holding_out import OVERLAP, split, without_copies
 from stockade.commands.inputs import (
     ModelName,
     Naming,
@@ -25,24 +25,26 @@ from stockade.commands.inputs import (
     open_labelled,
 )
 from stockade.commands.resuming import claim, identity_of, open_store
+from stockade.commands.teachers import for_answers, frozen, starting_point
 from stockade.commands.trainee import Trainee, fresh_model, open_trainee
 from stockade.commands.training_findings import doubts_about, notes_on
 from stockade.core import catalogue
-from stockade.core.borrowing import choose_device, copy_of, isolated, reseed
-from stockade.core.errors import StockadeWarning, require
+from stockade.core.borrowing import choose_device, isolated, reseed
+from stockade.core.errors import InputError, StockadeWarning, require
 from stockade.core.images import Images
 from stockade.core.model import Model
+from stockade.core.pooling import Tap
 from stockade.core.ranks import current_ranks
-from stockade.core.subject import count_outputs
 from stockade.core.threats import Linf, Threat
 from stockade.files.data import read_images
 from stockade.files.folder import save_model
 from stockade.files.models import load
+from stockade.files.normalisation import PerChannel
 from stockade.reports.robustness import percent
 from stockade.reports.training import TrainReport
 from stockade.training.combination import Combination
 from stockade.training.course import Course
-from stockade.training.job import choose_network, run_job, with_logits
+from stockade.training.job import choose_network, run_job
 from stockade.training.recipe import Recipe
 from stockade.training.roles import Objective
 from stockade.training.validation import EarlyStopping, Validation
@@ -60,11 +62,15 @@ def train(
     test_data: object = None,
     extra_data: object = None,
     teacher: ModelName | Sequence[ModelName] = (),
+    teacher_weights: str | Path | None = None,
+    teacher_mean: PerChannel | None = None,
+    teacher_std: PerChannel | None = None,
     epochs: int | None = None,
     minutes: float | None = None,
     batch_size: int | None = None,
     rate: float | None = None,
     weight_decay: float | None = None,
+    optimiser: str | None = None,
     schedule: str | None = None,
     augment: bool | None = None,
     seed: int = 0,
@@ -77,20 +83,31 @@ def train(
     """Train a model, then audit it on held-out images. The result is `report.model`; the given model is not changed.
 
     Args:
-        model: A built-in architecture, or any model to fine-tune. None chooses a network.
+        model: A built-in architecture, or any model to fine-tune. None chooses a network, or a copy of the
+            teacher for feature distillation.
         method: An objective, by id or as an object. The default is "auto-at" if there is a threat, or else "standard".
+            With a teacher and a model they are "rslad" and "knowledge-distillation"; with a teacher alone,
+            "feature-map-distillation".
         addons: Add-ons and model edits, such as "awp" or "smooth-at".
         test_data: Images for the closing audit. Without them a seeded tenth of `data` is held out, up to 1,000.
         extra_data: Further images, labelled or not, for self-training.
-        teacher: The frozen models of ensemble-at.
+        teacher: The frozen model to distil, or the sources of ensemble-at.
+        teacher_weights, teacher_mean, teacher_std: As weights, mean and std, for one teacher.
         minutes: Fit the number of steps, and any network that is left to us, to this time.
-        epochs, batch_size, rate, weight_decay, schedule, augment: These override the method's own recipe.
+        epochs, batch_size, rate, weight_decay, optimiser, schedule, augment: These override the method's own recipe.
         resume: Go on from the checkpoint in `out`, if there is one.
     """
     started, teachers = time.perf_counter(), listed(teacher)
-    combination, threat = combine(method, addons, threat, extra_data=extra_data is not None, teachers=bool(teachers))
+    combination, threat = combine(
+        method, addons, threat, extra_data=extra_data is not None, teachers=len(teachers), student=model is not None
+    )
+    completing: dict[str, Any] = {"weights": teacher_weights, "mean": teacher_mean, "std": teacher_std}
+    require(
+        len(teachers) == 1 or all(value is None for value in completing.values()),
+        "--teacher-weights, --teacher-mean and --teacher-std are for exactly one --teacher.",
+    )
     given: dict[str, Any] = {"epochs": epochs, "batch_size": batch_size, "rate": rate, "weight_decay": weight_decay}
-    given |= {"schedule": schedule, "augment": augment}
+    given |= {"optimiser": optimiser, "schedule": schedule, "augment": augment}
     changes: dict[str, Any] = {name: np.asarray(value).item() for name, value in given.items() if value is not None}
     Recipe(**changes)  # checks them
     require(minutes is None or 0 < minutes < np.inf, f"minutes must be above 0, not {minutes}.")
@@ -99,6 +116,9 @@ def train(
 
     with isolated(seed, device):
         store = open_store(out, force, resume, ranks)
+        opened = [load(name, **completing) for name in teachers]
+        if combination.teacher == "features" and naming.get("weights") is None:
+            model = starting_point(model, opened[0])
         trainee = open_trainee("small-cnn" if model is None else model, data, naming, seed, device)
         settings = input_settings(model, trainee.model, data, trainee.images, naming)
         if test_data is None:
@@ -107,22 +127,31 @@ def train(
             images = trainee.images
             held_out = open_labelled(test_data, {"limit": _AUDITED}, seed, trainee.model.card, trainee.model)
         images, notes, doubts = without_copies(images, held_out, "training", most=0.1)
-        if trainee.knows_task and test_data is None and trainee.model.card.history.get("held_out") != held_out.digest():
-            doubts.append(
-                "The starting model may have learned from the audited images. If so, give others as --test-data."
-            )
+        audited, sources = held_out.digest(), [frozen(one, device) for one in opened]
+        notes += [f"Teacher: {note}" for one in opened if one is not model for note in one.card.notes]
+        insiders = {"starting model": trainee.model} if trainee.knows_task else {}
+        for number, source in enumerate(sources if combination.teacher != "features" else ()):
+            sources[number], more_notes, more_doubts = for_answers(source, trainee, device)
+            notes, doubts = notes + more_notes, doubts + more_doubts
+            insiders |= {"teacher": source} if combination.teacher != "any" else {}
+        doubts += [
+            f"The {role} may have learned from the audited images. If so, give others as --test-data."
+            for role, one in insiders.items()
+            if test_data is None and one.card.history.get("held_out") != audited
+        ]
         course = _plan(combination, threat, trainee, images, changes, seed, device)
         extra = None if extra_data is None else _open_extra(extra_data, trainee, seed)
         for judged in (held_out, course.validation and course.validation.images):
             if extra and judged:
                 extra, more_notes, more_doubts = without_copies(extra, judged, "extra", most=0.9)
                 notes, doubts = notes + more_notes, doubts + more_doubts
-        frozen = tuple(_open_teacher(name, trainee, device) for name in teachers)
-        course = replace(course, extra=extra, teachers=frozen, ranks=ranks, store=store)
+        course = replace(course, extra=extra, teachers=tuple(sources), ranks=ranks, store=store)
         require(course.batches_per_epoch, f"Training needs at least {2 * ranks.size} images, besides those held out.")
 
-        inputs: dict[str, Any] = {"minutes": minutes, "processes": ranks.size, "test_data_sha256": held_out.digest()}
-        inputs |= {"extra_data_sha256": extra and extra.digest(), "teacher_sha256": [one.digest() for one in frozen]}
+        inputs: dict[str, Any] = {"minutes": minutes, "processes": ranks.size, "test_data_sha256": audited}
+        inputs |= {"extra_data_sha256": extra and extra.digest(), "teacher_sha256": [one.digest() for one in opened]}
+        if opened:
+            inputs["teacher_normalisation"] = [[one.card.mean, one.card.std] for one in opened]
         claim(store, resume, identity_of(settings, combination, course) | inputs)
 
         network, left = trainee.model, None if minutes is None else 60 * minutes
@@ -136,13 +165,15 @@ def train(
         history, course = run_job(network, combination, course, left, epochs is not None, len(held_out))
 
     how = _how(combination, course, threat)
-    network.card = replace(network.card, history=how | {"held_out": inputs["test_data_sha256"]}, notes=())
+    network.card = replace(network.card, history=how | {"held_out": audited}, notes=())
+    shown = ["cam"] if teachers and _has_maps(network, held_out[:2].pixels(device)) else []
     with warnings.catch_warnings(action="ignore", category=StockadeWarning):
-        closing = audit(network, held_out, threat or Linf(0), seed=seed, device=device)
+        closing = audit(network, held_out, threat or Linf(0), addons=shown, seed=seed, device=device)
     named = {
         "test_data": describe(test_data),
         "extra_data": describe(extra_data),
         "teacher": list(map(describe, teachers)),
+        "teacher_weights": describe(teacher_weights),
     }
     accuracy = f"The model gets {percent(closing.clean_accuracy)} of {closing.images:,} held-out images right."
     report = TrainReport(
@@ -158,6 +189,7 @@ def train(
         validation_images=len(course.validation.images) if course.validation else 0,
         collapses=history.collapses,
         stopped=history.stopped,
+        overlaps=any(OVERLAP in doubt for doubt in doubts),
         audit=closing,
         model=network.cpu(),
         save_model=save_model,
@@ -166,9 +198,12 @@ def train(
 
 
 def combine(
-    method: object, addons: object, threat: Threat | None, *, extra_data: bool, teachers: bool
+    method: object, addons: object, threat: Threat | None, *, extra_data: bool, teachers: int, student: bool
 ) -> tuple[Combination, Threat | None]:
     """What to train with, checked against the threat. It reads no model and no data."""
+    if method is None and teachers:
+        compressing = "knowledge-distillation" if threat is None else "rslad"
+        method = compressing if student else "feature-map-distillation"
     method = method or ("standard" if threat is None else "auto-at")
     combination = Combination.of(method, listed(addons), extra_data=extra_data, teachers=teachers)
     norms = getattr(combination.objective, "norms", None)
@@ -223,11 +258,12 @@ def _open_extra(data: object, trainee: Trainee, seed: int) -> Images:
     return replace(extra, labels=None, class_names=None)
 
 
-def _open_teacher(name: ModelName, trainee: Trainee, device: torch.device) -> Model:
-    teacher, probe = copy_of(load(name)).to(device).float().eval(), trainee.images[:8].pixels(device)
-    classes = max(count_outputs(teacher, probe), 2)
-    require(classes == trainee.classes, f"The teacher {describe(name)} has {classes} classes, not {trainee.classes}.")
-    return with_logits(teacher.requires_grad_(False), probe)
+def _has_maps(model: Model, probe: torch.Tensor) -> bool:
+    try:
+        with isolated(0, probe.device):
+            return bool(Tap.find(model, probe))
+    except InputError:
+        return False
 
 
 def _how(combination: Combination, course: Course, threat: Threat | None) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from stockade.training.loop import History
 
 
 def notes_on(trainee: Trainee, network: Model, course: Course, rate_given: bool) -> list[str]:
-    notes = [*trainee.notes, *trainee.images.notes]
+    notes = [*trainee.notes, *trainee.images.notes, *course.notes]
     if trainee.pretrained and not rate_given:
         notes.append(f"The model is trained already, so the rate was lowered to {course.recipe.rate:g}.")
     if network.edits:
@@ -31,9 +31,8 @@ def doubts_about(history: History, closing: RobustnessReport) -> list[str]:
         doubts.append("The model learned next to nothing. Lower --rate or --eps, or raise --epochs.")
     if history.fell_back:
         doubts.append(f"Robustness collapsed in epoch {history.fell_back}, so the run went on with a stronger attack.")
-    if history.stopped and not history.stopped.startswith("Validation"):
-        remedy = "Use n-fgsm or pgd-at." if "collapsed" in history.stopped else "A lower --rate may help."
-        doubts.append(f"{history.stopped} {kept} were kept. {remedy}")
+    if history.remedy:
+        doubts.append(f"{history.stopped} {kept} were kept. {history.remedy}")
     elif history.epochs and (history.epochs[-1]["epoch"] in history.collapses or history.epochs[-1].get("one_class")):
         doubts += [f"The last epoch had collapsed. {kept} were kept."] * (history.kept != history.epochs[-1]["epoch"])
     elif history.kept == 0:

@@ -5,7 +5,7 @@ import os
 import pickle
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from itertools import chain
 from typing import Any, TypeVar
@@ -108,6 +108,21 @@ def evaluating(module: nn.Module) -> Iterator[None]:
         yield
     finally:
         _set_modes(modes)
+
+
+def in_eval_mode(module: nn.Module) -> Callable[[torch.Tensor], torch.Tensor]:
+    def forward(pixels: torch.Tensor) -> torch.Tensor:
+        with evaluating(module):
+            return module(pixels)
+
+    return forward
+
+
+def unwrapped(network: nn.Module) -> nn.Module:
+    """Without any wrappers for parallel or compiled running, whose names saved weights lack."""
+    while isinstance(network, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(network, "_orig_mod"):
+        (network,) = network.children()
+    return network
 
 
 @contextmanager

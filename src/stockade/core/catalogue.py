@@ -32,6 +32,7 @@ CATALOGUE = {
     "one-pixel": ("attack", "attacks.one_pixel.OnePixel"),
     "bpda": ("attack-addon", "attacks.addons.Bpda"),
     "eot": ("attack-addon", "attacks.addons.Eot"),
+    "cam": ("report-addon", "auditing.cam.Cam"),
     "auto-at": ("objective", "training.objectives.default.AutoAt"),
     "standard": ("objective", "training.objectives.one_step.Standard"),
     "fgsm-at": ("objective", "training.objectives.one_step.FgsmAt"),
@@ -55,6 +56,15 @@ CATALOGUE = {
     "atta": ("objective", "training.objectives.recycling.Atta"),
     "ensemble-at": ("objective", "training.objectives.ensembles.EnsembleAt"),
     "dverge": ("objective", "training.objectives.ensembles.Dverge"),
+    "knowledge-distillation": ("objective", "training.objectives.logit_distillation.KnowledgeDistillation"),
+    "defensive-distillation": ("objective", "training.objectives.logit_distillation.DefensiveDistillation"),
+    "ard": ("objective", "training.objectives.logit_distillation.Ard"),
+    "rslad": ("objective", "training.objectives.logit_distillation.Rslad"),
+    "iad": ("objective", "training.objectives.logit_distillation.Iad"),
+    "pooled-feature-distillation": ("objective", "training.objectives.feature_distillation.PooledFeatureDistillation"),
+    "feature-map-distillation": ("objective", "training.objectives.feature_distillation.FeatureMapDistillation"),
+    "frequency-distillation": ("objective", "training.objectives.feature_distillation.FrequencyDistillation"),
+    "class-mask": ("training-addon", "training.objectives.feature_distillation.ClassMask"),
     "self-training": ("training-addon", "training.addons.extra_data.SelfTraining"),
     "generated-data": ("training-addon", "training.addons.extra_data.GeneratedData"),
     "cutout": ("training-addon", "training.addons.mixing.Cutout"),
@@ -72,7 +82,7 @@ CATALOGUE = {
     "cas": ("model-edit", "training.edits.suppression.Cas"),
 }
 
-_GIVEN_WITH = ("attack-addon", "training-addon", "model-edit")
+_GIVEN_WITH = ("attack-addon", "report-addon", "training-addon", "model-edit")
 
 Role = TypeVar("Role")
 

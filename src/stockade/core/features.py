@@ -81,17 +81,26 @@ def find_sites(model: nn.Module, pixels: Tensor) -> list[Site]:
                 hooks.enter_context(layer.register_forward_hook(partial(note, name)))
         source = pixels.detach().requires_grad_().clone()
         root = model(source.clone()).grad_fn
-    calls, connected = Counter(site.name for site, _ in seen), _reaches(root, source.grad_fn, None)
+    calls = Counter(site.name for site, _ in seen)
     return [
-        site._replace(on_trunk=connected and not _reaches(root, source.grad_fn, node))
-        for site, node in seen
-        if calls[site.name] == 1
+        site._replace(on_trunk=is_on_trunk(node, source.grad_fn, root)) for site, node in seen if calls[site.name] == 1
     ]
+
+
+def convolutional(model: nn.Module, sites: Sequence[Site]) -> list[Site]:
+    """The sites that give a C x H x W map. Transformers have other tensors of three dimensions."""
+    widths = {layer.out_channels for layer in model.modules() if isinstance(layer, nn.Conv2d)}
+    return [site for site in sites if len(site.shape) == 3 and site.shape[0] in widths]
 
 
 def stage_ends(sites: Sequence[Site]) -> list[Site]:
     """The last site on the trunk at each resolution, and then at each width of any flat layers."""
     return list({site.shape[-2:]: site for site in sites if site.on_trunk}.values())
+
+
+def is_on_trunk(node: Any, source: Any, root: Any) -> bool:
+    """Whether all paths through an autograd graph, of which there are some, pass this node."""
+    return _reaches(root, source, None) and not _reaches(root, source, node)
 
 
 def _reaches(root: Any, goal: Any, avoiding: Any) -> bool:

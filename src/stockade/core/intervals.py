@@ -32,7 +32,7 @@ class Box(Tensor):
 
     centre: Tensor
     radius: Tensor
-    made_by: "tuple[Box, Tensor, Tensor | None] | None"  # the input, weight and bias, if a linear layer made it
+    made_by: "tuple[Box, Tensor] | None"  # the input and weight, if a linear layer made it
     final: bool  # it went through a softmax, and only the order of its entries is known
     shared: bool  # it is a view, or has one, so changing it in place would change another
 
@@ -105,7 +105,7 @@ def _apply(name: str, func: Callable[..., Any], args: Any, kwargs: dict[str, Any
         centre = func(box.centre, weight, bias, *geometry, **kwargs)
         result = Box.of(centre, func(box.radius, weight.abs(), None, *geometry, **kwargs))
         if name == "linear" and box.ndim == 2:
-            result.made_by = Box.of(box.centre, box.radius), weight, bias
+            result.made_by = Box.of(box.centre, box.radius), weight
         return result
     if name == "batch_norm" and len(rest) == 2 and not kwargs["training"]:
         scale = (rest[1] + kwargs["eps"]).rsqrt() * (1 if kwargs["weight"] is None else kwargs["weight"].abs())
@@ -139,7 +139,7 @@ def least_margins(model: nn.Module, pixels: Tensor, labels: Tensor, eps: float) 
     if output.made_by is None:
         spread = pick(output.radius, labels)[:, None] + output.radius
     else:  # the last layer is folded into the margins, which is tighter
-        before, weight, _ = output.made_by
+        before, weight = output.made_by
         size = max(2**24 // weight.numel(), 1)
         parts = zip(labels.split(size), before.radius.split(size), strict=True)
         spread = torch.cat(

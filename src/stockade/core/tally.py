@@ -83,6 +83,11 @@ class Tally:
     def broken_positions(self) -> Tensor:
         return (self.broken[0] & self.examined).nonzero().squeeze(1)
 
+    def shown_positions(self, count: int = 8) -> Tensor:
+        """Broken images for a report, evenly spread over the data and not picked for effect."""
+        positions = self.broken_positions
+        return positions[torch.linspace(0, len(positions) - 1, min(count, len(positions))).long()]
+
     def examples(self, positions: Tensor) -> Tensor:
         """The adversarial examples of these broken images, as NCHW floats."""
         return self._examples[self._slots[positions]]

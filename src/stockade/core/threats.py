@@ -27,6 +27,11 @@ def unit(vectors: Tensor, order: float) -> Tensor:
     return vectors / per_image(torch.linalg.vector_norm(vectors.flatten(1), order, dim=1).clamp_min(1), vectors)
 
 
+def noisy(clean: Tensor, noise: Noise, spread: float) -> Tensor:
+    """Uniform noise of up to `spread` on every value, within the pixel range."""
+    return noise.uniform(*clean.shape[1:]).sub_(0.5).mul_(2 * spread).add_(clean).clamp_(0, 1)
+
+
 @dataclass(frozen=True, init=False)
 class Threat(ABC):
     """A budget `eps`, as a number or as text like "8/255". Minimum-norm attacks can do without one."""
@@ -100,7 +105,7 @@ class Linf(Threat):
         return gradient.sign()
 
     def random_point(self, clean: Tensor, noise: Noise) -> Tensor:
-        return noise.uniform(*clean.shape[1:]).sub_(0.5).mul_(2 * self.eps).add_(clean).clamp_(0, 1)
+        return noisy(clean, noise, self.eps)
 
 
 class L2(Threat):

@@ -2,10 +2,10 @@
 
 import difflib
 import tomllib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from stockade import zoo
 from stockade.core.errors import InputError, require
@@ -15,11 +15,11 @@ _TEXT, _TEXTS, _COUNT, _NUMBER = "text", "text or a list of texts", "a whole num
 _NUMBERS, _COUNTS, _SWITCH, _BUDGET = "a number or a list", "a whole number or a list", "true or false", "a budget"
 _KINDS = {
     **dict.fromkeys(("name", "method", "model", "weights", "data", "test_data", "extra_data", "classes"), _TEXT),
-    **dict.fromkeys(("norm", "schedule", "logits"), _TEXT),
+    **dict.fromkeys(("norm", "optimiser", "schedule", "logits", "teacher_weights"), _TEXT),
     **dict.fromkeys(("with", "teacher"), _TEXTS),
     **dict.fromkeys(("epochs", "batch_size", "limit", "first"), _COUNT),
     **dict.fromkeys(("minutes", "rate", "weight_decay"), _NUMBER),
-    **dict.fromkeys(("mean", "std"), _NUMBERS),
+    **dict.fromkeys(("mean", "std", "teacher_mean", "teacher_std"), _NUMBERS),
     **dict.fromkeys(("seeds", "size"), _COUNTS),
     "augment": _SWITCH,
     "eps": _BUDGET,
@@ -40,6 +40,14 @@ _FOR_ALL = ("data", "test_data", "norm", "eps", "seeds", "limit", "first", "clas
 class Experiment:
     shared: dict[str, Any]
     runs: list[dict[str, Any]]  # each one's own settings
+    bases: list[dict[str, Any]]  # models that are trained first, for rows to name
+    attacks: list[dict[str, Any]]  # further columns
+
+
+class _Place(NamedTuple):
+    folder: Path
+    trusted: set[Path]
+    bases: list[Any]  # their names
 
 
 def read_experiment(file: str | Path, trusted: Collection[str | Path] = ()) -> Experiment:
@@ -55,26 +63,45 @@ def read_experiment(file: str | Path, trusted: Collection[str | Path] = ()) -> E
         hint = """Text and fractions need straight quotes, as in eps = "8/255"; paths need / or single quotes."""
         raise InputError(f"{file} is not valid TOML: {error}. {hint}") from None
 
-    sections = [key for key in table if key.lower() in ("run", "runs")]
-    require(len(sections) <= 1, f"{file} has both {' and '.join(sections)}. Write each row as [[run]].")
-    runs = table.pop(sections[0]) if sections else []
-    require(
-        isinstance(runs, list) and all(isinstance(run, dict) for run in runs), f"{file}: write each row as [[run]]."
-    )
-    allowed = {Path(one).expanduser().resolve() for one in trusted}
-    shared = _settings(table, f"{file}", path.parent, allowed)
+    rows, bases, attacks = (_section(table, name, file) for name in ("run", "base", "attack"))
+    names = [base.get(key) for base in bases for key in base if key.lower() == "name"]
+    place = _Place(path.parent, {Path(one).expanduser().resolve() for one in trusted}, names)
+    shared = _settings(table, f"{file}", place)
     require("name" not in shared, f"{file}: name belongs to one [[run]].")
-    own = [_settings(run, f"{file}, run {number}", path.parent, allowed) for number, run in enumerate(runs, 1)]
-    for number, run in enumerate(own, 1):
-        misplaced = ", ".join(key for key in run if key in _FOR_ALL)
-        require(
-            not misplaced,
-            f"{file}, run {number}: {misplaced} must be the same for all. Move it above the first [[run]].",
-        )
-    return Experiment(shared, own)
+
+    def read(kind: str, entries: list[dict[str, Any]], needed: Sequence[str], barred: Collection[str]) -> list[Any]:
+        own = [_settings(entry, f"{file}, {kind} {number}", place) for number, entry in enumerate(entries, 1)]
+        for number, entry in enumerate(own, 1):
+            missing = ", ".join(key for key in needed if key not in entry)
+            misplaced = ", ".join(key for key in entry if key in barred)
+            require(not missing, f"{file}, {kind} {number} needs {missing}.")
+            require(
+                not misplaced,
+                f"{file}, {kind} {number}: {misplaced} must be the same for all. Move it above the first section.",
+            )
+        return own
+
+    return Experiment(
+        shared,
+        read("run", rows, (), _FOR_ALL),
+        read("base", bases, ("name", "data"), ("seeds",)),
+        read("attack", attacks, ("method",), _KINDS.keys() - {"name", "method", "with", "norm", "eps"}),
+    )
 
 
-def _settings(table: dict[str, Any], where: str, folder: Path, trusted: set[Path]) -> dict[str, Any]:
+def _section(table: dict[str, Any], name: str, file: str | Path) -> list[dict[str, Any]]:
+    """Take the entries written as [[name]] out of the table."""
+    keys = [key for key in table if key.lower() in (name, f"{name}s")]
+    require(len(keys) <= 1, f"{file} has both {' and '.join(keys)}. Write each as [[{name}]].")
+    entries = table.pop(keys[0]) if keys else []
+    require(
+        isinstance(entries, list) and all(isinstance(entry, dict) for entry in entries),
+        f"{file}: write each {name} as [[{name}]].",
+    )
+    return entries
+
+
+def _settings(table: dict[str, Any], where: str, place: _Place) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for written, value in table.items():
         key = written.strip().lower().replace("-", "_")
@@ -86,25 +113,27 @@ def _settings(table: dict[str, Any], where: str, folder: Path, trusted: set[Path
         items = value if isinstance(value, list) and kind in _LISTS else [value]
         fits = all(type(item) in _TYPES.get(kind, [int, float]) for item in items)
         require(fits, f"{where}: {key} must be {kind}, not {value!r}.")
-        items = [
-            _located(key, item.strip(), where, folder, trusted) if isinstance(item, str) else item for item in items
-        ]
+        items = [_located(key, item.strip(), where, place) if isinstance(item, str) else item for item in items]
         settings[key] = items if kind in _LISTS else items[0]
     return settings
 
 
-def _located(key: str, text: str, where: str, folder: Path, trusted: set[Path]) -> str:
-    if key in ("weights", "data", "test_data", "extra_data", "classes"):
+def _located(key: str, text: str, where: str, place: _Place) -> str:
+    folder = place.folder
+    if key in ("model", "teacher") and text in place.bases:
+        return text
+    if key in ("weights", "teacher_weights", "data", "test_data", "extra_data", "classes"):
         return str(folder / Path(text).expanduser())
     if key in ("method", "with", "model", "teacher") and ".py:" in text:
         file, _, rest = text.rpartition(".py:")
         code = (folder / Path(f"{file}.py").expanduser()).resolve()
         require(
-            code in trusted, f"{where} names code, which a file never runs unasked. If you trust it, add --trust {code}"
+            code in place.trusted,
+            f"{where} names code, which a file never runs unasked. If you trust it, add --trust {code}",
         )
         return f"{folder / Path(file).expanduser()}.py:{rest}"
     if key in ("model", "teacher") and not zoo.knows(text) and (folder / Path(text).expanduser()).exists():
-        place = str((folder / Path(text).expanduser()).absolute())
-        require(".py:" not in place, f"{where}: the path {place} would be read as code. Rename it.")
-        return place
+        path = str((folder / Path(text).expanduser()).absolute())
+        require(".py:" not in path, f"{where}: the path {path} would be read as code. Rename it.")
+        return path
     return text

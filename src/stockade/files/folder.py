@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from stockade.core.borrowing import unwrapped
 from stockade.core.errors import InputError, first_line, require
 from stockade.core.model import Card, Framing, Model
 from stockade.files.normalisation import per_channel
@@ -25,9 +26,7 @@ def save_model(model: Model, folder: Path) -> None:
     """Write `model` into `folder`, which must be new or empty."""
     from safetensors.torch import save_file
 
-    card, network = model.card, model.network
-    if isinstance(network, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        network = network.module
+    card, network = model.card, unwrapped(model.network)
     files = {WEIGHTS_FILE: _tensors(network)} | ({EDITS_FILE: _tensors(model.edits)} if model.edits else {})
     record: dict[str, Any] = {
         "format": FORMAT,
@@ -67,13 +66,14 @@ def _tensors(module: nn.Module) -> dict[str, Tensor]:
 
 def read_edits(folder: Path, network: nn.Module) -> nn.ModuleList:
     """The folder's edits, for this network. Its card must have been read, which checks their form."""
+    if not (records := read_json(folder / CARD_FILE).get("edits")):
+        return nn.ModuleList()
+
     from safetensors import SafetensorError
     from safetensors.torch import load_file
 
     from stockade.files.edits import restore_edits
 
-    if not (records := read_json(folder / CARD_FILE).get("edits")):
-        return nn.ModuleList()
     try:
         state = load_file(folder / EDITS_FILE)
     except (OSError, SafetensorError) as error:

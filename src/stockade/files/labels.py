@@ -91,7 +91,7 @@ def _refuse(bad: Array, values: Array, place: Callable[[int], str], problem: str
 def _of_integers(labels: Labels, classes: Classes) -> Assignment:
     """Class indices, unless the input's own class names show that the model numbers the classes otherwise."""
     own, known = labels.names, classes.names
-    if own is None and known and _are_other_numbers(known):
+    if own is None and known and are_other_numbers(known):
         note = "The labels were read as class indices, although the model's class names are numbers too."
         return Assignment(labels.values, known, (note,))
     if own is None or known is None or own == known:
@@ -179,5 +179,5 @@ def _integer(text: str) -> int | None:
     return int(number[1]) if number else None
 
 
-def _are_other_numbers(names: tuple[str, ...]) -> bool:
+def are_other_numbers(names: tuple[str, ...]) -> bool:
     return all(name.isdecimal() for name in names) and any(int(name) != index for index, name in enumerate(names))

@@ -9,7 +9,7 @@ from stockade.core.images import Images
 from stockade.core.statistics import wilson_interval
 from stockade.core.threats import Threat
 from stockade.reports.report import Report
-from stockade.reports.robustness import percent, power
+from stockade.reports.robustness import by_class, percent, power
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
@@ -33,12 +33,7 @@ class CertificateReport(Report):
     def of(
         cls, images: Images, correct: Tensor, proved: Tensor, threat: Threat, settings: dict[str, Any]
     ) -> "CertificateReport":
-        assert images.labels is not None
-        count, clean, certified, labels = len(images), int(correct.sum()), int(proved.sum()), images.labels
-        groups = [
-            group.bincount(minlength=int(labels.max()) + 1).tolist()
-            for group in (labels, labels[correct], labels[proved])
-        ]
+        count, clean, certified = len(images), int(correct.sum()), int(proved.sum())
         return cls(
             command="certify",
             finding=f"The model gets {percent(clean / count)} of {count:,} image{'s' * (count != 1)} right, and it is "
@@ -53,16 +48,6 @@ class CertificateReport(Report):
             certified_accuracy=certified / count,
             clean_interval=wilson_interval(clean, count),
             certified_interval=wilson_interval(certified, count),
-            per_class=[
-                {
-                    "class": label,
-                    "name": images.class_name(label),
-                    "images": total,
-                    "clean_correct": right,
-                    "certified_correct": safe,
-                }
-                for label, (total, right, safe) in enumerate(zip(*groups, strict=True))
-                if total
-            ],
+            per_class=by_class(images, correct | True, clean_correct=correct, certified_correct=proved),
             certified=images.indices[proved].tolist(),
         )

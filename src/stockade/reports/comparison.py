@@ -39,13 +39,15 @@ class ComparisonReport(Report):
 
     def cells(self) -> list[list[str]]:
         """The table as text, headings first."""
-        table = [["Method", "Clean", "PGD-20", "Audited", "95% interval", "Seconds", "Remarks"]]
+        attacks = list(self.settings["attacks"])
+        table = [["Method", "Clean", "PGD-20", *attacks, "Audited", "95% interval", "Seconds", "Remarks"]]
         networks = {run["model"] for row in self.rows for run in row["runs"] if "model" in run}
         for row in self.rows:
             if not row["images"]:
-                table.append([row["name"], *[""] * 5, "failed"])
+                table.append([row["name"], *[""] * (5 + len(attacks)), "failed"])
                 continue
             rates = [percent(row[f"{name}_accuracy"]) for name in ("clean", "pgd", "robust")]
+            rates[2:2] = [percent(row["attacks"][name]) for name in attacks]
             low, high = row["robust_range"]
             remarks = [f"seeds gave {percent(low)} to {percent(high)}"] * (len(row["runs"]) > 1)
             remarks += sorted({f"on {run['model']}" for run in row["runs"] if "model" in run and len(networks) > 1})
@@ -71,6 +73,7 @@ def summarise(name: str, runs: list[dict[str, Any]]) -> dict[str, Any]:
             row[f"{kind}_accuracy"] = mean(run[f"{kind}_correct"] / run["images"] for run in done)
     robust = [run["robust_correct"] / run["images"] for run in done]
     return row | {
+        "attacks": {name: mean(run["attacks"][name] / run["images"] for run in done) for name in done[0]["attacks"]},
         "robust_interval": wilson_interval(row["robust_accuracy"] * row["images"], row["images"]),
         "robust_range": (min(robust), max(robust)),
         "masks_gradients": row["pgd_accuracy"] - row["robust_accuracy"] > _MASKING,

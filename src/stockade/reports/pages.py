@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from stockade.core.numbers import format_eps
-from stockade.core.tally import Tally
+from stockade.core.pooling import stretched
 from stockade.reports import charts
 from stockade.reports.examples import picture
-from stockade.reports.robustness import percent, power
+from stockade.reports.robustness import RobustnessReport, percent, power
 
 
 def render(template: str, report: object) -> str:
@@ -35,10 +35,16 @@ def _png(pixels: Tensor) -> str:
     return charts.data_uri("png", content)
 
 
-def gallery(tally: Tally, count: int = 8) -> list[dict[str, Any]]:
-    """Broken images, evenly spread over the data and not picked for effect."""
-    positions = tally.broken_positions
-    positions = positions[torch.linspace(0, len(positions) - 1, min(count, len(positions))).long()]
+def _overlaid(pixels: Tensor, heat: Tensor) -> Tensor:
+    from matplotlib import colormaps
+
+    colours = colormaps["inferno"](stretched(heat[None, None], pixels.shape[1:])[0, 0].numpy())
+    return 0.4 * pixels.mean(0) + 0.6 * torch.from_numpy(colours[..., :3]).permute(2, 0, 1).float()
+
+
+def gallery(report: RobustnessReport, count: int = 8) -> list[dict[str, Any]]:
+    tally, heat = report.tally, report.activation_maps
+    positions = tally.shown_positions() if heat else tally.shown_positions(count)
     originals, entries = tally.images[positions], []
     for row, (clean, example) in enumerate(zip(originals.pixels(), tally.examples(positions), strict=True)):
         change, position = example - clean, positions[row]
@@ -51,6 +57,8 @@ def gallery(tally: Tally, count: int = 8) -> list[dict[str, Any]]:
                 "distance": tally.distances[position].item(),
                 "gain": gain,
                 "pictures": [_png(image) for image in (clean, 0.5 + gain * change, example)],
+                "maps": heat
+                and [_png(_overlaid(clean, heat.clean[row])), _png(_overlaid(example, heat.attacked[row]))],
             }
         )
     return entries

@@ -33,6 +33,7 @@ class Report:
 
     template: ClassVar[str]
     outputs: ClassVar[tuple[str, ...]] = ()  # the names that `save` may write, besides the two reports
+    signs_of_a_run: ClassVar[tuple[str, ...]] = ("report.json",)  # without one, such a folder is not ours to replace
 
     def __repr__(self) -> str:
         return f"<{self.command} report: {self.finding}>"
@@ -62,7 +63,7 @@ class Report:
         require(force or not taken, f"{folder} already holds {', '.join(taken)}. Choose another --out, or add --force.")
         folders = [name for name in taken if (folder / name).is_dir()]
         require(
-            not folders or any((folder / name).is_file() for name in ("report.json", "checkpoint/job.pt")),
+            not folders or any((folder / name).is_file() for name in cls.signs_of_a_run),
             f"{folder} holds a folder {', '.join(folders)} that is no earlier result. Choose another --out.",
         )
 

@@ -6,6 +6,8 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from stockade.auditing.cam import Heat
+from stockade.core.images import Images
 from stockade.core.numbers import format_eps
 from stockade.core.statistics import wilson_interval
 from stockade.core.tally import Tally
@@ -45,6 +47,7 @@ class RobustnessReport(Report):
     not_tried: list[str]
     misclassified: list[int]  # indices of the images that were wrong without any attack
     tally: Tally = field(metadata=NOT_JSON)
+    activation_maps: Heat | None = field(default=None, metadata=NOT_JSON)
     png: bool = field(default=False, metadata=NOT_JSON)
 
     template: ClassVar = "robustness.html"
@@ -94,20 +97,22 @@ def figures(tally: Tally, random: bool) -> dict[str, Any]:
 
 
 def _per_class(tally: Tally) -> list[dict[str, Any]]:
-    classes = int(tally.labels.max()) + 1
-    groups = (tally.examined, tally.examined & tally.correct, tally.examined & tally.robust())
-    counts = zip(*(tally.labels[group].bincount(minlength=classes).tolist() for group in groups), strict=True)
+    rows = by_class(tally.images, tally.examined, clean_correct=tally.correct, robust_correct=tally.robust())
+    return [row | {"robust_interval": wilson_interval(row["robust_correct"], row["images"])} for row in rows]
+
+
+def by_class(images: Images, counted: Tensor, **groups: Tensor) -> list[dict[str, Any]]:
+    """For each class that has `counted` images: how many, and how many of those are in each group."""
+    assert images.labels is not None
+    classes = int(images.labels.max()) + 1
+    counts = {
+        name: images.labels[counted & group].bincount(minlength=classes).tolist()
+        for name, group in ({"images": counted} | groups).items()
+    }
     return [
-        {
-            "class": label,
-            "name": tally.images.class_name(label),
-            "images": images,
-            "clean_correct": clean,
-            "robust_correct": robust,
-            "robust_interval": wilson_interval(robust, images),
-        }
-        for label, (images, clean, robust) in enumerate(counts)
-        if images
+        {"class": label, "name": images.class_name(label)} | {name: column[label] for name, column in counts.items()}
+        for label in range(classes)
+        if counts["images"][label]
     ]
 
 

@@ -20,11 +20,13 @@ class TrainReport(Report):
     validation_images: int
     collapses: list[int]  # epochs
     stopped: str | None
+    overlaps: bool  # whether audited images were among those learned from
     audit: RobustnessReport  # on held-out images; at eps 0 where there was no threat
     model: Model = field(metadata=NOT_JSON)
     save_model: Callable[[Model, Path], None] = field(metadata=NOT_JSON)
 
     template: ClassVar = "train.html"
+    signs_of_a_run: ClassVar = ("report.json", "checkpoint/job.pt")
     outputs: ClassVar = ("model",)
 
     def writers(self) -> Writers:

@@ -1,14 +1,15 @@
 """One training batch, with all that an objective may need to know."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stockade.attacks.losses import Loss
-from stockade.core.borrowing import evaluating
+from stockade.core.borrowing import in_eval_mode
 from stockade.core.classifier import Classifier
 from stockade.core.problem import Problem
 from stockade.training.shifting import Shift
@@ -29,18 +30,12 @@ class Batch(Problem):
     done: float = 1.0  # the share of the run
     memory: Memory = field(default_factory=dict)  # it lasts for the run, and is saved in checkpoints
     teachers: tuple[Classifier, ...] = ()
+    prepared: Mapping[str, Any] = field(default_factory=dict)  # the course's
     tuned: Callable[[], Classifier] | None = None
 
     def frozen(self, model: nn.Module) -> Classifier:
         """The model in eval mode, for an attack. In the loop it is a tuned copy with the current weights."""
-        if self.tuned is not None:
-            return self.tuned()
-
-        def forward(pixels: Tensor) -> Tensor:
-            with evaluating(model):
-                return model(pixels)
-
-        return Classifier(forward, len(self))
+        return Classifier(in_eval_mode(model), len(self)) if self.tuned is None else self.tuned()
 
     def live(self, model: nn.Module) -> Classifier:
         """The model in train mode, for an attack. The batch stays in one piece, for its statistics."""
@@ -54,6 +49,10 @@ class Batch(Problem):
     def attack_loss(self) -> Loss:
         """The same without smoothing, for an attack to raise."""
         return Loss(_cross_entropy, (self._targets,))
+
+    def shares(self, classes: int) -> Tensor:
+        """The labels as a share for each class."""
+        return F.one_hot(self.labels, classes).float() if self.mixed is None else self.mixed
 
     @property
     def _targets(self) -> Tensor:

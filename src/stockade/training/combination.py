@@ -25,6 +25,10 @@ _CLASHES = {
     ("ibp", "feature-denoising"): "no interval bound passes the denoising blocks",
     ("llr", "cas"): "the heads' choice of class makes the loss jump, so it cannot be linear",
     **{("dverge", edit): "its members are copies of the bare network" for edit in catalogue.ids("model-edit")},
+    **{
+        (name, "cas"): "its heads learn from the labels, which this loss does not use"
+        for name in ("ard", "rslad", "iad", "defensive-distillation")
+    },
     ("dverge", "parseval"): "that add-on is for one network",
     ("self-training", "generated-data"): "each fills the same share of the batch",
 }
@@ -36,7 +40,7 @@ class Combination:
     parts: tuple[object, ...]  # add-ons and edits; some are both
 
     @classmethod
-    def of(cls, method: object, addons: Sequence[object], *, extra_data: bool, teachers: bool) -> "Combination":
+    def of(cls, method: object, addons: Sequence[object], *, extra_data: bool, teachers: int) -> "Combination":
         objective = catalogue.resolve(method, "objective", Objective)
         parts = [catalogue.resolve(addon, _ROLES, object) for addon in addons]
         for part in parts:
@@ -50,11 +54,23 @@ class Combination:
         for (first, second), reason in _CLASHES.items():
             require(not {first, second} <= set(names), f"{first} cannot be combined with {second}: {reason}.")
         require(extra_data or "self-training" not in names, "self-training needs more images. Give --extra-data.")
+        combination = cls(objective, tuple(parts))
+        use = combination.teacher
+        require(use or not teachers, f"{names[0]} has no use for --teacher. Leave it out, or use a method like rslad.")
         require(
-            not teachers or getattr(objective, "takes_teachers", False),
-            f"{names[0]} has no use for --teacher. Leave it out, or use ensemble-at.",
+            teachers or use not in ("logits", "features"), f"{names[0]} needs a model to learn from. Give --teacher."
         )
-        return cls(objective, tuple(parts))
+        require(teachers <= 1 or use == "any", f"{names[0]} takes one --teacher, not {teachers}.")
+        require(
+            use == "features" or "class-mask" not in names,
+            f"class-mask weighs features, so it needs a method like feature-map-distillation, not {names[0]}.",
+        )
+        return combination
+
+    @property
+    def teacher(self) -> str | None:
+        """What the objective takes: one teacher's "logits" or "features", an "optional" one, or "any" number."""
+        return getattr(self.objective, "teacher", None)
 
     @property
     def addons(self) -> tuple[Addon, ...]:

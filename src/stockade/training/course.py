@@ -35,7 +35,10 @@ class Course:
     addons: tuple[Addon, ...] = ()
     extra: Images | None = None
     extra_share: float = 0.0  # of each batch
-    teachers: tuple[nn.Module, ...] = ()  # frozen, and giving logits
+    teachers: tuple[nn.Module, ...] = ()  # frozen, and giving logits unless the objective's `prepare` says otherwise
+    teacher_speeds: tuple[Speed, ...] = ()
+    prepared: Mapping[str, Any] = field(default_factory=dict)  # what `prepare` made for the steps; never saved
+    notes: tuple[str, ...] = ()  # and what it has to tell the user
     validation: "Validation | None" = None
     pretrained: bool = False  # whether the starting weights are worth anything
     budget: int | None = None  # a number of batches, fitted to the time, in place of the recipe's epochs

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stockade.core.borrowing import evaluating, reseed
+from stockade.core.borrowing import copy_of, evaluating, reseed
 from stockade.core.errors import require
 from stockade.core.model import Edit, Model
 from stockade.core.outputs import Readout
@@ -29,7 +29,9 @@ def choose_network(build: Callable[[str], Model], method: Combination, course: C
         return larger[0] if course.threat else chosen
     for name in larger:
         model = build(name)
-        trial = replace(course, speed=course.ranks.share(_edit_and_tune(model, method, course)))
+        _edit(model, method, course)
+        trial = replace(course, speed=course.ranks.share(_tune(model, course)))
+        trial = replace(trial, teacher_speeds=course.ranks.share(_tune_teachers(course)))
         batches = affordable_batches(model, trial, seconds, 0, patience=min(seconds / 1000, 1))
         if batches * course.replays < course.networks[name] * course.batches_per_epoch:
             break
@@ -44,8 +46,7 @@ def run_job(
     started, store = time.perf_counter(), course.store
     reseed(course.seed_for("edits"), course.device)
     probe = course.images[:2].pixels(course.device)
-    for edit in method.edits:
-        apply_edit(edit, model, probe)
+    _edit(model, method, course)
     with _giving_logits(model, course):
         if hasattr(course.objective, "check"):
             course.objective.check(model, probe)
@@ -55,6 +56,9 @@ def run_job(
             for number, part in enumerate((*course.addons, course.objective)):
                 reseed(course.seed_for("prepare", number), course.device)
                 course = part.prepare(model, course) if hasattr(part, "prepare") else course
+            if course.teachers:
+                speeds = store.once("teacher-speeds", lambda: list(map(asdict, _tune_teachers(course))))
+                course = replace(course, teacher_speeds=tuple(Speed(**speed) for speed in speeds))
             # After a resumption, the side runs' own clocks know more than this one.
             prepared = store.once(
                 "preparation", lambda: max(time.perf_counter() - preparing, sum(course.spent.values()))
@@ -74,13 +78,16 @@ def run_job(
     return replace(history, preparation=prepared), course
 
 
-def _edit_and_tune(model: Model, method: Combination, course: Course) -> Speed:
+def _edit(model: Model, method: Combination, course: Course) -> None:
     for edit in method.edits:
         apply_edit(edit, model, course.images[:2].pixels(course.device))
-    return _tune(model, course)
 
 
-def _tune(model: Model, course: Course) -> Speed:
+def _tune_teachers(course: Course) -> tuple[Speed, ...]:
+    return tuple(_tune(copy_of(teacher).requires_grad_(), course) for teacher in course.teachers)
+
+
+def _tune(model: nn.Module, course: Course) -> Speed:
     probe = course.images[: min(course.recipe.batch_size, 64)].pixels(course.device)
     return choose_speed(model, probe, getattr(course.objective, "exact", False))
 

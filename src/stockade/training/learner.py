@@ -3,6 +3,7 @@
 import functools
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import chain, repeat
 from typing import Any
 
 import torch
@@ -28,7 +29,8 @@ class Learner:
         undecayed = [weight for addon in course.addons for weight in addon.undecayed(self)]
         self.optimiser = make_optimiser(model, course.recipe, undecayed, course.speed.dtype)
         self.weights = [weight for weight in model.parameters() if weight.requires_grad]
-        self.teachers = tuple(Frozen(teacher, self.probe, Speed())() for teacher in course.teachers)
+        speeds = zip(course.teachers, chain(course.teacher_speeds, repeat(Speed())), strict=False)
+        self.teachers = tuple(Frozen(teacher, self.probe, speed)() for teacher, speed in speeds)
         self.tensors = model.state_dict()  # live views
         self._view: Classifier | None = None
 
@@ -48,7 +50,9 @@ class Learner:
     def step(self, batch: Batch) -> float:
         """Learn from one batch. The result is its loss, as a mean over the ranks."""
         self._view, objective = None, self.course.objective
-        batch = replace(batch, memory=self.memory, teachers=self.teachers, tuned=self.frozen)
+        batch = replace(
+            batch, memory=self.memory, teachers=self.teachers, prepared=self.course.prepared, tuned=self.frozen
+        )
         for addon in self.course.addons:
             batch = addon.transform(self, batch)
         with told_labels(self.model, batch.labels):

@@ -31,6 +31,7 @@ class History:
     collapses: list[int] = field(default_factory=list)
     fell_back: int | None = None  # the epoch after which the objective gave way to its fallback
     stopped: str | None = None  # why the run ended early
+    remedy: str | None = None  # if that was a failure
 
     @property
     def images_per_second(self) -> float:
@@ -104,6 +105,7 @@ class _Run:
             record["loss"], history.losses = sum(history.losses) / len(history.losses), []
         if not (math.isfinite(record.get("loss", 0)) and all(w.isfinite().all() for w in self.learner.weights)):
             history.stopped = f"The loss became NaN or infinite in epoch {epoch}."
+            history.remedy = "A lower --rate may help."
             return
         earlier = list(history.epochs)
         history.epochs.append(record)
@@ -124,6 +126,7 @@ class _Run:
                 self._fall_back()
             elif getattr(objective, "one_step", False):
                 history.stopped = f"Robustness collapsed in epoch {epoch}, as single-step training can."
+                history.remedy = "Use n-fgsm or pgd-at."
         elif validation.is_out_of_patience(epoch - (history.kept or 0)):
             history.stopped = f"Validation did not improve after epoch {history.kept}."
         if hasattr(objective, "after_epoch") and epoch:

@@ -25,6 +25,9 @@ class Recipe:
         require_positive(self, "epochs", "rate")
         require_positive(self, "weight_decay", or_zero=True)
         require(self.batch_size >= 2, f"Training needs a batch size of at least 2, not {self.batch_size}.")
+        require(
+            self.optimiser in ("sgd", "adam", "muon"), f"The optimiser is sgd, adam or muon, not {self.optimiser!r}."
+        )
         require(self.schedule in ("steps", "triangle"), f"The schedule is steps or triangle, not {self.schedule!r}.")
 
     def rate_at(self, done: float) -> float:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 @runtime_checkable
 class Objective(Protocol):
-    """The objective role. Both calls find the model in train mode. docs/training.md lists the optional parts."""
+    """The objective role. Both calls find the model in train mode. See docs/training-methods.md for optional parts."""
 
     def craft(self, model: nn.Module, batch: Batch) -> Any:
         """What to learn from; as a rule, perturbed images. It leaves no gradient on the weights."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from stockade.core.borrowing import copy_of, evaluating, same_draws
+from stockade.core.borrowing import copy_of, evaluating, in_eval_mode, same_draws
 from stockade.core.classifier import Classifier, Slope
 from stockade.core.tuning import Anatomy, TunedCopy, agrees, levers
 
@@ -49,13 +49,9 @@ class Frozen:
 
     def __call__(self) -> Classifier:
         if self.twin is None:
-            return Classifier(self._plain, self.batch_size)
+            return Classifier(in_eval_mode(self.model), self.batch_size)
         self.twin.refresh()
         return Classifier(self.twin, self.batch_size)
-
-    def _plain(self, pixels: Tensor) -> Tensor:
-        with evaluating(self.model):
-            return self.model(pixels)
 
 
 def choose_speed(model: nn.Module, probe: Tensor, exact: bool = False) -> Speed:

@@ -16,6 +16,8 @@ NAMES = (
     "small-cnn",
     "small-cnn-48",
     "silu-cnn",
+    "resnet8",
+    "resnet14",
     "resnet20",
     "resnet32",
     "resnet44",

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from stockade.core.errors import require, require_positive
@@ -60,7 +59,7 @@ class _Pairing(Addon):
         partners = torch.randperm(len(batch)).to(batch.labels.device)
         shares = torch.distributions.Beta(float(self.alpha), float(self.alpha)).sample((len(batch),)).to(batch.clean)
         weights = self.partner_weights(batch, shares)
-        own = F.one_hot(batch.labels, learner.course.classes).float() if batch.mixed is None else batch.mixed
+        own = batch.shares(learner.course.classes)
         mixed = own.lerp(own[partners], weights.flatten(1).mean(1, keepdim=True))
         clean = batch.clean.lerp(batch.clean[partners], weights)
         return replace(batch, clean=clean, mixed=mixed, labels=mixed.argmax(1))

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from stockade.core import catalogue
 from stockade.core.errors import require
-from stockade.core.features import Site, find_sites
+from stockade.core.features import Site, convolutional, find_sites
 from stockade.core.model import Edit, Model
 
 Layout = dict[str, Any]  # what was learned of the network; as a rule, layers and their channel counts
@@ -45,11 +45,10 @@ def apply_edit(method: ModelEdit, model: Model, probe: Tensor) -> None:
 
 def feature_maps(model: Model, probe: Tensor, name: str, layers: str | None) -> list[Site]:
     """The convolutional feature maps on the network's trunk, or those of the `layers` named with + between them."""
-    widths = {layer.out_channels for layer in model.network.modules() if isinstance(layer, nn.Conv2d)}
     maps = [
         site._replace(name=site.name.removeprefix("network."))
-        for site in find_sites(model, probe)
-        if site.name.startswith("network.") and len(site.shape) == 3 and site.shape[0] in widths
+        for site in convolutional(model.network, find_sites(model, probe))
+        if site.name.startswith("network.")
     ]
     if layers is None:
         chosen = [site for site in maps if site.on_trunk and site.shape[1:] != (1, 1)]

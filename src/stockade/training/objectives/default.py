@@ -4,15 +4,15 @@ import math
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stockade.attacks.ascent import Walk, ascend
 from stockade.attacks.pgd import fixed_steps
 from stockade.core.errors import require, require_positive
+from stockade.core.threats import noisy
 from stockade.training.batch import Batch
 from stockade.training.course import Course
-from stockade.training.objectives.one_step import noisy_start, step_from
+from stockade.training.objectives.one_step import step_from
 from stockade.training.recipe import Recipe
 
 _ONE_STEP_LIMITS = {"linf": 0.05, "l2": 0.02}  # for each pixel value; beyond them, one step misleads
@@ -62,7 +62,7 @@ class AutoAt:
         view, eps, steps = batch.frozen(model), (self.overshoot or 1) * batch.threat.eps, self.steps or 1
         batch = replace(batch, threat=type(batch.threat)(min(eps, 0.99) if batch.threat.norm == "linf" else eps))
         if steps == 1 and batch.threat.norm == "linf":
-            start = noisy_start(batch, eps)
+            start = noisy(batch.clean, batch.noise, eps)
             logits, _, gradient = view.slope(start, batch.attack_loss)
             return step_from(start, gradient, batch, eps), self._labels(batch, logits)
 
@@ -79,13 +79,12 @@ class AutoAt:
     def _labels(self, batch: Batch, logits: Tensor) -> Tensor:
         """The attack's first pass sees nearly clean images, so the answers cost nothing. They are sharpened."""
         classes, answers = logits.shape[1], (2 * logits.float()).softmax(1)
-        given = F.one_hot(batch.labels, classes).float() if batch.mixed is None else batch.mixed
         if self.trust and batch.mixed is None and batch.population * classes <= _MOST_REMEMBERED:
             if "answers" not in batch.memory:
                 batch.memory["answers"] = answers.new_full((batch.population, classes), 1 / classes)
             past = batch.memory["answers"]
             answers = past[batch.positions] = past[batch.positions].lerp(answers, 0.3)
-        return given.lerp(answers, (self.trust or 0) * min(2 * batch.done, 1))
+        return batch.shares(classes).lerp(answers, (self.trust or 0) * min(2 * batch.done, 1))
 
     def score(self, model: nn.Module, batch: Batch, crafted: tuple[Tensor, Tensor]) -> Tensor:
         points, labels = crafted

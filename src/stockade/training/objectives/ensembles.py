@@ -39,7 +39,7 @@ class EnsembleAt(FgsmAt):
     epochs: int | None = None
     one_step: ClassVar = False
     white_box: ClassVar = False
-    takes_teachers: ClassVar = True
+    teacher: ClassVar = "any"
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -4,13 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-import torch
 from torch import Tensor, nn
 
 from stockade.attacks import losses
 from stockade.attacks.ascent import Walk, ascend
 from stockade.attacks.losses import Loss
-from stockade.attacks.pgd import fixed_steps
+from stockade.attacks.pgd import fixed_steps, near_start
 from stockade.core.classifier import Classifier
 from stockade.core.errors import require, require_positive
 from stockade.core.problem import pick, without
@@ -96,9 +95,7 @@ class _NearStart(Iterative):
         require_positive(self, "beta", or_zero=True)
 
     def start(self, batch: Batch) -> Tensor:
-        if not self.random_start:
-            return batch.clean
-        return batch.project(torch.add(batch.clean, batch.noise.normal(*batch.clean.shape[1:]), alpha=1e-3))
+        return near_start(batch) if self.random_start else batch.clean
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,14 +8,9 @@ from torch import Tensor, nn
 
 from stockade.attacks import losses
 from stockade.core.errors import require, require_positive
-from stockade.core.threats import per_image
+from stockade.core.threats import noisy, per_image
 from stockade.training.batch import Batch
 from stockade.training.recipe import Recipe
-
-
-def noisy_start(batch: Batch, spread: float) -> Tensor:
-    """Uniform noise of up to `spread` on every value, whatever the budget."""
-    return batch.noise.uniform(*batch.clean.shape[1:]).sub_(0.5).mul_(2 * spread).add_(batch.clean).clamp_(0, 1)
 
 
 def step_from(start: Tensor, gradient: Tensor, batch: Batch, size: Tensor | float) -> Tensor:
@@ -142,5 +137,5 @@ class NFgsm(_OneStep):
         require_positive(self, "noise", or_zero=True)
 
     def craft(self, model: nn.Module, batch: Batch) -> Tensor:
-        start = noisy_start(batch, self.noise * batch.threat.eps)
+        start = noisy(batch.clean, batch.noise, self.noise * batch.threat.eps)
         return step_from(start, batch.live(model).slope(start, batch.attack_loss).gradient, batch, batch.threat.eps)

@@ -1,0 +1,128 @@
+"""The rows and columns of `compare`: checking one, and filling it in."""
+
+import hashlib
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from stockade.commands.auditing import attack, plan_attack
+from stockade.commands.certification import Certificate, certify
+from stockade.commands.training import combine, train
+from stockade.core import catalogue
+from stockade.core.errors import InputError, StockadeWarning, require
+from stockade.core.model import Model
+from stockade.core.threats import Threat, threat_named
+from stockade.reports.training import TrainReport
+from stockade.training.combination import Combination
+from stockade.training.recipe import Recipe
+
+
+def _own_threat(settings: dict[str, Any], shared: Threat) -> Threat:
+    norm = settings.get("norm", shared.norm)
+    require("eps" in settings or norm.lower() == shared.norm, f"With norm = {norm!r}, give an eps too.")
+    return threat_named(norm, settings.get("eps", shared.eps))
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    plan: Combination
+    threat: Threat
+    settings: dict[str, Any]  # the other options of `train`
+
+    @classmethod
+    def checked(cls, run: dict[str, Any], threat: Threat, number: int) -> "Row":
+        method, addons = run.get("method"), run.get("with", ())
+        try:
+            Recipe(**{item.name: run[item.name] for item in fields(Recipe) if item.name in run})
+            for key in ("data", "test_data", "extra_data"):
+                path = run.get(key)
+                require(not isinstance(path, str) or Path(path).exists(), f"There is no {path}. Check {key}.")
+            threat, teachers = _own_threat(run, threat), len(run.get("teacher", ()))
+            plan, _ = combine(
+                method, addons, threat, extra_data="extra_data" in run, teachers=teachers, student="model" in run
+            )
+        except InputError as error:
+            raise InputError(f"Run {run.get('name', number)}: {error}") from error
+        parts = method if isinstance(method, str) else catalogue.id_of(plan.objective), *addons
+        name = run.get("name") or " + ".join(part.rpartition(".py:")[2] for part in parts)
+        rest = {key: value for key, value in run.items() if key not in ("name", "method", "with", "norm", "eps")}
+        return cls(name, plan, threat, rest)
+
+
+@dataclass(frozen=True)
+class Column:
+    """A named attack that every row is put to."""
+
+    name: str
+    method: str
+    threat: Threat
+    addons: Sequence[str] = ()
+
+    @classmethod
+    def checked(cls, entry: dict[str, Any], threat: Threat) -> "Column":
+        name = entry.get("name", entry["method"])
+        try:
+            column = cls(name, entry["method"], _own_threat(entry, threat), entry.get("with", ()))
+            plan_attack(column.method, column.addons, column.threat)
+        except InputError as error:
+            raise InputError(f"Attack {name}: {error}") from error
+        return column
+
+
+@dataclass(frozen=True)
+class Trial:
+    device: str | torch.device | None
+    out: Path | None
+    again: bool  # whether to set aside what an earlier call trained
+    bases: dict[str, Model] = field(default_factory=dict)
+
+    def train(self, row: Row, seed: int) -> tuple[TrainReport, Path | None]:
+        options, folder = dict(row.settings), self.out and self.out / "runs" / f"{self._folder_name(row)}-seed{seed}"
+        model, data = options.pop("model", None), options.pop("data")
+        options["teacher"] = [self.bases.get(name, name) for name in options.get("teacher", ())]
+        if len(options.get("size", ())) == 1:
+            options["size"] = options["size"][0]
+        options |= {"seed": seed, "device": self.device, "out": folder, "force": self.again}
+        options |= {"method": row.plan.objective, "addons": row.plan.parts, "resume": bool(folder) and not self.again}
+        with warnings.catch_warnings(action="ignore", category=StockadeWarning):
+            return train(self.bases.get(model, model), data, row.threat, **options), folder
+
+    def measure(self, row: Row, seed: int, columns: Sequence[Column]) -> dict[str, Any]:
+        report, folder = self.train(row, seed)
+        model, audit = report.model, report.audit
+        common: dict[str, Any] = {"data": audit.tally.images, "seed": seed, "device": self.device}
+
+        def survivors(column: Column) -> int:
+            found = attack(model, threat=column.threat, method=column.method, addons=column.addons, **common)
+            return found.robust_correct
+
+        result: dict[str, Any] = {"clean_correct": audit.clean_correct, "robust_correct": audit.robust_correct}
+        with warnings.catch_warnings(action="ignore", category=StockadeWarning):
+            result["pgd_correct"] = survivors(Column("PGD-20", "pgd", row.threat))
+            result["attacks"] = {column.name: survivors(column) for column in columns}
+            if isinstance(prover := row.plan.objective, Certificate):
+                proof = certify(model, threat=row.threat, method=prover, **common)
+                result["certified_correct"] = proof.certified_correct
+        return result | {
+            "seed": seed,
+            "images": audit.images,
+            "seconds": report.training_seconds,
+            "warnings": report.warnings,
+            "model": report.settings["model"],
+            "kept_epoch": report.kept_epoch,
+            "folder": folder and f"runs/{folder.name}",
+        }
+
+    def _folder_name(self, row: Row) -> str:
+        """A row whose settings, code or base change gets another folder, so an old result never stands in for it."""
+        settings = sorted((key, value) for key, value in row.settings.items() if key not in ("data", "test_data"))
+        named = row.settings.get("model"), *row.settings.get("teacher", ())
+        digests = [self.bases[name].digest() for name in named if name in self.bases]
+        code = [*map(catalogue.fingerprint, (row.plan.objective, *row.plan.parts))]
+        key = repr((settings, code + digests, row.threat))
+        return f"{catalogue.id_of(row.plan.objective)}-{hashlib.sha256(key.encode()).hexdigest()[:8]}"
