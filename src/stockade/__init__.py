@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from stockade.core.errors import InputError, StockadeWarning
 
 if TYPE_CHECKING:
-    from stockade.commands import L0, L1, L2, Linf, attack, audit, certify, compare, demo, load, methods, train
+    from stockade.commands import L0, L1, L2, Linf, attack, audit, certify, compare, demo, guard, load, methods, train
 
 __version__ = "0.1.0"
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "certify",
     "compare",
     "demo",
+    "guard",
     "load",
     "methods",
     "train",

@@ -63,6 +63,7 @@ class Walk:
 
 Keep = Literal["first-success", "best", "last"]
 Rule = Callable[[Walk], Tensor]  # the next point, already projected
+Until = Callable[[Walk, Tensor], Tensor]
 
 
 def ascend(
@@ -75,7 +76,7 @@ def ascend(
     *,
     keep: Keep = "first-success",
     guide: Classifier | None = None,
-    until: Callable[[Walk, Tensor], Tensor] | None = None,
+    until: Until | None = None,
 ) -> Found:
     """Take `steps` steps, testing every point on the way. With "first-success", solved rows leave at once.
 

@@ -9,18 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from stockade.core.classifier import Classifier
+from stockade.core.classifier import Classifier, with_gradient_of
 from stockade.core.outputs import Forward
 from stockade.core.threats import TINY, per_image
 
 _STAIRCASES = {"round", "floor", "ceil", "trunc", "fix", "sign", "sgn"}
 _CASTS = {"to", "type", "byte", "char", "short", "int", "long"}
 _RECTIFIERS = {"relu", "leaky_relu"}
-
-
-def with_gradient_of(value: Tensor, stand_in: Tensor) -> Tensor:
-    """Exactly `value`, differentiated as if it were `stand_in`."""
-    return value.detach() + (stand_in - stand_in.detach())
 
 
 class Approximated(nn.Module):

@@ -15,6 +15,7 @@ from stockade.auditing.climbs import Climb
 from stockade.auditing.race import NEAR, SAFETY, Race
 from stockade.auditing.search import Case
 from stockade.auditing.self_checks import best_guide, square_rivals_gradients
+from stockade.auditing.siege import Siege
 from stockade.core.classifier import Classifier
 from stockade.core.errors import require_positive
 from stockade.core.problem import indices
@@ -41,6 +42,9 @@ class Adaptive:
         require_positive(self, "patience", "draws", "queries")
 
     def search(self, case: Case) -> None:
+        if case.subject.guards:
+            Siege(case, self.patience, self.draws, self.queries).run(self.search)
+            return
         signs = case.log.signs
         truth, tuned = (averaged(model, self.draws) for model in (case.subject.original, case.subject.tuned))
         _untargeted(case, schedule.OPENING, truth, tuned)

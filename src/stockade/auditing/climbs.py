@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from stockade.attacks.ascent import Found, Keep, Walk, ascend, inward
+from stockade.attacks.ascent import Found, Keep, Until, Walk, ascend, inward
 from stockade.attacks.losses import Loss
 from stockade.attacks.unmasking import Softening
 from stockade.core.classifier import Classifier
@@ -38,11 +38,7 @@ class Climb:
     def run(self, truth: Classifier, guide: Classifier, problem: Problem, loss: Loss, best: Tensor) -> Found:
         """Follow the gradients of `guide`, and confirm successes on `truth`."""
         guide, threat = guide if self.exact else guide.rough, problem.threat
-        if self.start == "random":
-            start = threat.random_point(problem.clean, problem.noise)
-        else:
-            start = best if self.start == "best" else problem.clean
-        climb = self
+        climb, start = self, self._start(problem, best)
         if self.roam > 1 and threat.norm != "linf":
             wide = replace(problem, threat=type(threat)(self.roam * threat.eps))
             start = problem.project(self._ascend(truth, guide, wide, loss, start, "last").point)
@@ -52,8 +48,27 @@ class Climb:
             found.loss = loss(replace(truth, draws=4 * truth.draws)(found.point))
         return found
 
+    def follow(
+        self, guide: Classifier, problem: Problem, loss: Loss, best: Tensor | None = None, until: Until | None = None
+    ) -> Tensor:
+        """The last points, where the caller does all the testing."""
+        start = self._start(problem, problem.clean if best is None else best)
+        return self._ascend(guide, guide, problem, loss, start, "last", until).point
+
+    def _start(self, problem: Problem, best: Tensor) -> Tensor:
+        if self.start == "random":
+            return problem.threat.random_point(problem.clean, problem.noise)
+        return best if self.start == "best" else problem.clean
+
     def _ascend(
-        self, truth: Classifier, guide: Classifier, problem: Problem, loss: Loss, start: Tensor, keep: Keep
+        self,
+        truth: Classifier,
+        guide: Classifier,
+        problem: Problem,
+        loss: Loss,
+        start: Tensor,
+        keep: Keep,
+        until: Until | None = None,
     ) -> Found:
         softening = Softening(self.softness)
 
@@ -63,7 +78,7 @@ class Climb:
             return self._step(walk, self.size * (1 + math.cos(math.pi * walk.step / self.steps)) / 2)
 
         guide = softening.applied_to(guide) if self.softness else guide
-        return ascend(truth, problem, start, loss, rule, self.steps, keep=keep, guide=guide)
+        return ascend(truth, problem, start, loss, rule, self.steps, keep=keep, guide=guide, until=until)
 
     def _step(self, walk: Walk, size: float) -> Tensor:
         problem, eps, norm = walk.problem, walk.problem.threat.eps, walk.problem.threat.norm

@@ -63,14 +63,14 @@ def _examine(
     for number, threat in enumerate(tally.threats):
         if not len(rows) or threat.eps == 0:
             return
-        case = Case(subject, replace(window[rows], threat=threat), log)
+        case = Case(subject, replace(window[rows], threat=threat), log, largest=number == 0)
         try:
             search(case)
         except OutOfTime:
             tally.finished = False
         broken, answers = judge.verdict(case.problem, case.found.point)
         if number == 0:
-            tally.accuracy[positions[rows.cpu()]] = answers.accuracy.cpu()
+            tally.accuracy[positions[rows.cpu()]] = 1 - answers.errors.cpu()
             problem, points = case.problem[broken], case.found.point[broken]
             saved, _ = judge.verdict(problem, threat.round_to_8_bits(problem.clean, points))
             where = positions[rows[broken].cpu()]

@@ -118,6 +118,14 @@ def attack_checks(before: Passes, after: Passes) -> list[Check]:
     return [_check("Zero gradients", flat, detail, "Every gradient was usable.")]
 
 
+def beyond_the_siege(signs: Signs) -> list[str]:
+    hand_made = (
+        "An attack written by hand for these guards. Such attacks have broken most published guards, so take no "
+        "figure above the bare model's on trust."
+    )
+    return [hand_made] * bool(signs.outlasted_guards)
+
+
 def not_tried(threat: Threat) -> list[str]:
     return [
         f"Changes beyond {threat}, or of other kinds: patches, rotations, blur, or changes in the physical world.",

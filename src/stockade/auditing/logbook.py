@@ -29,6 +29,8 @@ class Signs:
     held_blind: int = 0  # stuck or masked, and never broken
     flat: int = 0  # those of them whose scores no search moved at all
     blind_wins: int = 0  # broken by AutoAttack's last, gradient-free stage
+    broken_ignoring_guards: int = 0  # by an attack on the bare model
+    outlasted_guards: int = 0  # the guards held against every adaptive attack
 
 
 @dataclass

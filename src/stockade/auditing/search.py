@@ -24,6 +24,7 @@ class Case:
     log: Logbook
     transfer_sources: Sequence[Forward] = ()  # other models, given by the user
     imitate: Callable[[Tensor, Tensor], Forward] | None = None  # trains a stand-in on images and their classes
+    largest: bool = True  # whether the report describes this budget
     found: Found = field(init=False)
 
     def __post_init__(self) -> None:

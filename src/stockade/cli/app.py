@@ -12,6 +12,7 @@ import stockade
 from stockade.cli.options import (
     DataOptions,
     ModelOptions,
+    Outputs,
     RecipeOptions,
     RunOptions,
     SearchOptions,
@@ -127,7 +128,7 @@ def certify(
     model: str,
     data: Path,
     eps: str,
-    norm: str = "linf",
+    norm: str | None = None,
     method: str | None = None,
     min_robust: float | None = None,
     naming: ModelOptions | None = None,
@@ -137,14 +138,15 @@ def certify(
     """How many images are proved to stay right, whatever the attack?
 
     Args:
-        model: As for audit. Train it with --method ibp, or little will be proved.
+        model: As for audit. Train it with --method ibp or --with gaussian-noise, or little will be proved.
         data: As for audit.
         eps: The budget, as in 0.3.
-        norm: linf.
-        method: ibp.
+        norm: linf or l2. By default that of the method, or else linf.
+        method: ibp for linf, or randomized-smoothing for l2.
         min_robust: Exit with status 1 unless at least this share of the images is proved.
     """
     options = keywords(naming, reading, run)
+    norm = norm or ("l2" if (method or "").strip().lower().startswith("randomized-smoothing") else "linf")
     report = stockade.certify(model, data, one_threat(norm, eps), method=method, min_robust=min_robust, **options)
     return _conclude(report, run)
 
@@ -193,6 +195,44 @@ def train(
     options.update(test_data=test_data, extra_data=extra_data, teacher=teacher, resume=resume)
     options.update(teacher_weights=teacher_weights, teacher_mean=teacher_mean, teacher_std=teacher_std)
     return _conclude(stockade.train(model, data, threat, method=method, addons=addons, **options), run)
+
+
+@app.command(sort_key=4.5)
+def guard(
+    *,
+    model: str,
+    data: Path,
+    method: tuple[str, ...] = (),
+    eps: str | None = None,
+    norm: str = "linf",
+    test_data: Path | None = None,
+    false_alarms: float = 0.05,
+    audited: int | None = None,
+    minutes: float | None = None,
+    outputs: Outputs | None = None,
+    naming: ModelOptions | None = None,
+    reading: DataOptions | None = None,
+    run: RunOptions | None = None,
+) -> int:
+    """Put detectors and purifiers in front of a model, and audit what they are worth.
+
+    Args:
+        model: As for audit.
+        data: Clean, labelled images for the guards to learn from.
+        method: A guard from `stockade methods`, as in jpeg:quality=75, or file.py:Class. Repeatable, input side first.
+        eps: The budget to fit and audit at. By default 8/255, or 0.3 for small grey images.
+        norm: linf or l2.
+        test_data: Images that the model was not trained on, for thresholds and audit. By default part of --data.
+        false_alarms: The share of clean images that each detector may reject.
+        audited: Images in the closing audit: by default 200, or 32 behind a slow guard. 0 skips it.
+        minutes: A limit on that audit.
+        outputs: What the model returns, in place of the guess.
+    """
+    require(run is not None and run.out is not None, "Give --out, the folder to save the model in.")
+    options = keywords(naming, reading, run)
+    options.update(test_data=test_data, false_alarms=false_alarms, audited=audited, minutes=minutes, outputs=outputs)
+    threat = None if eps is None else one_threat(norm, eps)
+    return _conclude(stockade.guard(model, data, threat, method=method, **options), run)
 
 
 @app.command(sort_key=5)

@@ -12,6 +12,8 @@ from stockade.core.errors import require
 if TYPE_CHECKING:
     from stockade.core.threats import Threat
 
+Outputs = Literal["logits", "softmax", "log-softmax", "sigmoid", "one-hot"]
+
 
 @Parameter(name="*", group=Group("Model", sort_key=1))
 @dataclass(kw_only=True)
@@ -24,6 +26,8 @@ class ModelOptions:
     "Divides them afterwards."
     logits: str | None = None
     "The key or position of the logits, where the model returns several tensors."
+    guard: tuple[str, ...] = ()
+    "A guard of your own that the model folder was made with: file.py:Class. Repeatable."
 
 
 @Parameter(name="*", group=Group("Data", sort_key=2))
@@ -42,7 +46,7 @@ class DataOptions:
 @Parameter(name="*", group=Group("Search", sort_key=3))
 @dataclass(kw_only=True)
 class SearchOptions:
-    outputs: Literal["logits", "softmax", "log-softmax", "sigmoid", "one-hot"] | None = None
+    outputs: Outputs | None = None
     "What the model returns, in place of the guess."
     minutes: float | None = None
     "Stop after this long, and report the search as unfinished."

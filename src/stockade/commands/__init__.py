@@ -4,9 +4,24 @@ from stockade.commands.auditing import attack, audit
 from stockade.commands.certification import certify
 from stockade.commands.comparison import compare
 from stockade.commands.demonstration import demo
+from stockade.commands.guarding import guard
 from stockade.commands.listing import methods
 from stockade.commands.training import train
 from stockade.core.threats import L0, L1, L2, Linf
 from stockade.files.models import load
 
-__all__ = ["L0", "L1", "L2", "Linf", "attack", "audit", "certify", "compare", "demo", "load", "methods", "train"]
+__all__ = [
+    "L0",
+    "L1",
+    "L2",
+    "Linf",
+    "attack",
+    "audit",
+    "certify",
+    "compare",
+    "demo",
+    "guard",
+    "load",
+    "methods",
+    "train",
+]

@@ -15,6 +15,7 @@ from stockade.auditing import findings
 from stockade.auditing.adaptive import Adaptive
 from stockade.auditing.autoattack import AutoAttack
 from stockade.auditing.cam import Cam
+from stockade.auditing.guard_figures import guard_figures
 from stockade.auditing.search import Case, Search
 from stockade.auditing.single import run_attack
 from stockade.commands.examination import Examination, Options, examine
@@ -25,10 +26,11 @@ from stockade.core.errors import require
 from stockade.core.images import Images
 from stockade.core.outputs import Forward
 from stockade.core.problem import Attack
+from stockade.core.progress import Deadline
 from stockade.core.subject import Subject
 from stockade.core.threats import Threat, threat_named
 from stockade.files.models import load
-from stockade.reports.robustness import RobustnessReport
+from stockade.reports.robustness import RobustnessReport, ignoring_figures, percent
 from stockade.training.course import Course
 from stockade.training.loop import fit
 from stockade.training.objectives.one_step import Standard
@@ -82,22 +84,31 @@ def audit(
             searcher.search(case)
 
         report, log = examination.run(threats, search, None, cam=next(iter(cams), None))
+        if examination.subject.guards:
+            unhurried = examination.subject.until(Deadline())
+            report.guards = guard_figures(unhurried, report.tally, examination.device, examination.seed)
 
     subject = examination.subject
     report.settings |= {"method": catalogue.spell(searcher), "transfer_from": list(map(describe, transfer_from))}
     report.not_tried = findings.not_tried(threats[0])
     signs, classes, searched = log.signs, subject.judge.readout.classes, report.finished and bool(log.stages)
     survivors = report.curve[0]["robust_correct"] if threats[-1].eps else report.robust_correct
+    if subject.guards and not adaptive:
+        report.warnings.append("This method does not know the model's guards, so the figure may be far too high.")
+    elif subject.guards and report.guards and report.finished:
+        report.guards |= ignoring_figures(report, signs.broken_ignoring_guards)
+        report.finding += f" An attack that ignores its guards leaves {percent(report.guards['ignoring_accuracy'])}."
+        report.not_tried += findings.beyond_the_siege(signs)
     if adaptive and searched:
         report.checks += findings.adaptive_checks(signs)
         report.warnings += findings.adaptive_warnings(signs, survivors)
-        report.not_tried += findings.skipped_by_adaptive(signs, classes) if survivors else []
-    if standard and searched and not subject.judge.random:
+        report.not_tried += findings.skipped_by_adaptive(signs, classes) if survivors and not subject.guards else []
+    if standard and searched and not (subject.judge.random or subject.guards):
         report.checks += (checks := findings.autoattack_checks(signs, report.images))
         report.warnings += [str(check["detail"]) for check in checks if check["found"]]
         report.comparable_with_robustbench = classes >= 4
     if min_robust is not None:
-        trusted = report.finished and not findings.is_groundless(signs, survivors)
+        trusted = report.finished and not findings.is_groundless(signs, survivors) and (adaptive or not subject.guards)
         report.min_robust, report.passed = float(min_robust), bool(trusted and report.robust_accuracy >= min_robust)
     return report.conclude(*examination.ending)
 
@@ -146,6 +157,10 @@ def attack(
     if needs_eps and report.backward_passes > before.backward:
         report.checks += (checks := findings.attack_checks(before, subject.judge.passes))
         report.warnings += [str(check["detail"]) for check in checks if check["found"] and report.robust_correct]
+    if subject.original.rejects and name not in ("logit-matching", "boundary-bisection"):
+        report.warnings.append(
+            f"{name} ignores the model's detectors, and what they reject does not count. Run an audit."
+        )
     if subject.judge.random and "eot" not in map(catalogue.id_of, wrappers):
         report.warnings.append("The model is random, which misleads a plain attack. Add --with eot, or run an audit.")
     return report.conclude(*examination.ending)

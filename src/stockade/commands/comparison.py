@@ -7,13 +7,15 @@ from typing import Any
 
 import torch
 
+from stockade.commands.guard_rows import GuardRow
 from stockade.commands.inputs import describe, listed
 from stockade.commands.rows import Column, Row, Trial
 from stockade.core.errors import InputError, require
 from stockade.core.ranks import current_ranks
 from stockade.core.threats import threat_named
 from stockade.files.experiment import read_experiment
-from stockade.reports.comparison import ComparisonReport, summarise
+from stockade.reports.comparison import ComparisonReport
+from stockade.reports.guard_table import GuardTable
 
 
 def compare(
@@ -50,7 +52,12 @@ def compare(
 
     # Everything is checked before the first row trains.
     bases = [Row.checked(base, threat, number) for number, base in enumerate(read.bases, 1)]
-    rows = [Row.checked(run, threat, number) for number, run in enumerate(runs, 1)]
+    guarded = any("guards" in run for run in runs)
+    require(
+        not guarded or (all("guards" in run for run in runs) and not read.attacks),
+        f"{experiment}: rows with guards make a table of their own, without other rows or attacks.",
+    )
+    rows = [(GuardRow if guarded else Row).checked(run, threat, number) for number, run in enumerate(runs, 1)]
     columns = [Column.checked(entry, threat) for entry in read.attacks]
     for kind, group in (("bases", bases), ("rows", rows), ("attacks", columns)):
         names = [one.name for one in group]
@@ -65,21 +72,25 @@ def compare(
         notes.append(f"{base.name} was trained once, in {report.training_seconds:,.0f} s. {report.finding}")
         doubts += [f"{base.name}: {warning}" for warning in report.warnings]
 
-    table = list[dict[str, Any]]()
+    table = dict[str, list[dict[str, Any]]]()
     for row in rows:
         results = []
         for one in seeds:
             try:
-                results.append(trial.measure(row, one, columns))
+                results.append(
+                    row.measure(trial, one) if isinstance(row, GuardRow) else trial.measure(row, one, columns)
+                )
             except InputError as error:
                 if not table and not results:  # as a rule the data, which every row would stumble on
                     raise InputError(f"{row.name}: {error}") from error
                 results.append({"seed": one, "error": str(error)})
-        table.append(summarise(row.name, results))
+        table[row.name] = results
 
     settings = {"experiment": str(experiment), "norm": threat.norm, "eps": threat.eps, "seeds": seeds}
     settings |= {name: describe(value) if name.endswith("data") else value for name, value in shared.items()}
     settings["attacks"] = {column.name: f"{column.method} at {column.threat}" for column in columns}
-    comparison = ComparisonReport.of(table, threat, {"model": "compared methods"} | settings)
+    comparison = (GuardTable if guarded else ComparisonReport).of(
+        table, threat, {"model": "compared methods"} | settings
+    )
     comparison.notes, comparison.warnings = notes, doubts + comparison.warnings
     return comparison.conclude(started, out, force=True)

@@ -27,7 +27,6 @@ from stockade.core.borrowing import borrowed, choose_device, isolated
 from stockade.core.classifier import Passes
 from stockade.core.errors import require
 from stockade.core.images import Images
-from stockade.core.model import Model
 from stockade.core.outputs import OutputKind
 from stockade.core.pooling import Tap
 from stockade.core.progress import Deadline
@@ -54,7 +53,6 @@ class Options(Naming, total=False):
 
 @dataclass(frozen=True, eq=False)
 class Examination:
-    module: Model
     subject: Subject
     images: Images
     seed: int
@@ -76,7 +74,10 @@ class Examination:
         """The report, but for what only the command knows. `attack` is None for an audit."""
         subject = self.subject
         self.ranks.require_same({"threat": list(map(str, threats)), "attack": attack, "target": target})
-        tap = cam and Tap.find(self.module, self.images[:1].pixels(self.device).repeat(2, 1, 1, 1), cam.layer)
+        bare = subject.bare or subject
+        tap = cam and Tap.find(
+            bare.modules["original"], self.images[torch.tensor([0, 0])].pixels(self.device), cam.layer
+        )
         tally, log = evaluate(
             subject, self.images, threats, search, seed=self.seed, device=self.device, ranks=self.ranks, target=target
         )
@@ -95,7 +96,9 @@ class Examination:
             **figures(tally, subject.judge.random),
         )
         if cam and tap:
-            report.activation_maps = cam.explain(self.module, subject.original.forward, tap, tally, self.device)
+            report.activation_maps = cam.explain(
+                bare.modules["original"], bare.original.forward, tap, tally, self.device
+            )
             report.settings["cam"] = str(tap)
         chance = 1 / subject.judge.readout.classes
         if report.clean_accuracy <= chance + 0.1 * (1 - chance):
@@ -159,6 +162,4 @@ def examine(
                 {name: settings[name] for name in ("weights_sha256", "data_sha256", "mean", "std", "seed")}
             )
             notes = [*opened.card.notes, *images.notes]
-            yield Examination(
-                module, subject.until(deadline), images, seed, device, options, settings, notes, started, ranks
-            )
+            yield Examination(subject.until(deadline), images, seed, device, options, settings, notes, started, ranks)

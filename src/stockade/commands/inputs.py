@@ -1,8 +1,9 @@
 """Opening the model and data that a command was given, and recording what they were."""
 
 import platform
+import re
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import chain
 from numbers import Integral
 from pathlib import Path
@@ -12,6 +13,7 @@ import torch
 from torch import nn
 
 import stockade
+from stockade.core import catalogue
 from stockade.core.errors import InputError, require
 from stockade.core.images import Images
 from stockade.core.model import Card, Model
@@ -31,6 +33,7 @@ class Naming(TypedDict, total=False):
     mean: PerChannel | None
     std: PerChannel | None
     logits: str | int | None
+    guard: object
     classes: str | Path | Sequence[str] | None
     size: int | tuple[int, int] | None
     limit: int | None
@@ -61,8 +64,23 @@ def listed(given: object) -> list[Any]:
 
 
 def open_model(model: ModelName, naming: Naming, fresh_for: Task | None = None) -> Model:
-    options: dict[str, Any] = {name: naming.get(name) for name in ("weights", "mean", "std", "logits")}
+    options: dict[str, Any] = {name: naming.get(name) for name in ("weights", "mean", "std", "logits", "guard")}
     return load(model, **options, fresh_for=fresh_for)
+
+
+def with_training_noise(method: Any, model: Model) -> Any:
+    """Randomized smoothing takes its sigma from the model's guard or its training, unless it has one."""
+    if catalogue.id_of(method) != "randomized-smoothing" or method.sigma is not None:
+        return method
+    guards = [guard.method for guard in getattr(model, "guards", ()) if isinstance(guard.method, type(method))]
+    addons = model.card.history.get("addons")
+    texts = [
+        text
+        for text in listed(addons)
+        if isinstance(text, str) and re.fullmatch("gaussian-noise:sigma=[0-9.e-]+", text)
+    ]
+    known: list[Any] = [*guards, *(catalogue.resolve(text, "training-addon", object) for text in texts)]
+    return replace(method, sigma=known[0].sigma if known else method.size)
 
 
 def open_labelled(data: object, naming: Naming, seed: int, card: Card | None, model: Model | None = None) -> Images:

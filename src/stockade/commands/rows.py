@@ -21,7 +21,13 @@ from stockade.training.combination import Combination
 from stockade.training.recipe import Recipe
 
 
-def _own_threat(settings: dict[str, Any], shared: Threat) -> Threat:
+def check_paths(settings: dict[str, Any]) -> None:
+    for key in ("data", "test_data", "extra_data"):
+        path = settings.get(key)
+        require(not isinstance(path, str) or Path(path).exists(), f"There is no {path}. Check {key}.")
+
+
+def own_threat(settings: dict[str, Any], shared: Threat) -> Threat:
     norm = settings.get("norm", shared.norm)
     require("eps" in settings or norm.lower() == shared.norm, f"With norm = {norm!r}, give an eps too.")
     return threat_named(norm, settings.get("eps", shared.eps))
@@ -39,10 +45,10 @@ class Row:
         method, addons = run.get("method"), run.get("with", ())
         try:
             Recipe(**{item.name: run[item.name] for item in fields(Recipe) if item.name in run})
-            for key in ("data", "test_data", "extra_data"):
-                path = run.get(key)
-                require(not isinstance(path, str) or Path(path).exists(), f"There is no {path}. Check {key}.")
-            threat, teachers = _own_threat(run, threat), len(run.get("teacher", ()))
+            check_paths(run)
+            misplaced = ", ".join(run.keys() & {"audited", "false_alarms"})
+            require(not misplaced, f"{misplaced} is for rows with guards.")
+            threat, teachers = own_threat(run, threat), len(run.get("teacher", ()))
             plan, _ = combine(
                 method, addons, threat, extra_data="extra_data" in run, teachers=teachers, student="model" in run
             )
@@ -67,7 +73,7 @@ class Column:
     def checked(cls, entry: dict[str, Any], threat: Threat) -> "Column":
         name = entry.get("name", entry["method"])
         try:
-            column = cls(name, entry["method"], _own_threat(entry, threat), entry.get("with", ()))
+            column = cls(name, entry["method"], own_threat(entry, threat), entry.get("with", ()))
             plan_attack(column.method, column.addons, column.threat)
         except InputError as error:
             raise InputError(f"Attack {name}: {error}") from error

@@ -9,6 +9,7 @@ from stockade.commands.inputs import ModelName, Naming, open_labelled, open_mode
 from stockade.core.borrowing import copy_of, unwrapped
 from stockade.core.classifier import Classifier
 from stockade.core.errors import require
+from stockade.core.guarded import Guarded
 from stockade.core.heads import find_heads, resize_heads
 from stockade.core.images import Images
 from stockade.core.model import Framing, Model
@@ -36,6 +37,7 @@ def open_trainee(name: ModelName, data: object, naming: Naming, seed: int, devic
 
     # The task allows a backbone without a head. The head that it gets is replaced below, or suits the data.
     model = copy_of(open_model(name, naming, Task((), 2))).to(device).float().eval()
+    require(not isinstance(model, Guarded), "The model has guards, which fit its present weights. Train the bare one.")
     model.network = unwrapped(model.network)
     if not any(weight.requires_grad for weight in model.parameters()):
         model.requires_grad_()
@@ -72,14 +74,15 @@ def open_trainee(name: ModelName, data: object, naming: Naming, seed: int, devic
     # A module or a factory may be trained too. Batch norm says so; without one, a head for other classes does.
     variances = [value for name, value in model.named_buffers() if name.endswith("running_var")]
     pretrained |= any((value != 1).any() for value in variances) if variances else bool(model.card.heads)
-    return Trainee(_describing(model, images), images, classes, pretrained, knows, tuple(notes))
+    return Trainee(describing(model, images), images, classes, pretrained, knows, tuple(notes))
 
 
 def fresh_model(name: str, images: Images, naming: Naming, device: torch.device) -> Model:
-    return _describing(open_model(name, naming, Task(images.shape, _class_count(images))).to(device), images)
+    return describing(open_model(name, naming, Task(images.shape, _class_count(images))).to(device), images)
 
 
-def _describing(model: Model, images: Images) -> Model:
+def describing(model: Model, images: Images) -> Model:
+    """The same model, whose card now says how these images were read."""
     framing = replace(model.card.framing or Framing(size=(0, 0)), size=(images.shape[1], images.shape[2]))
     model.card = replace(model.card, channels=images.shape[0], framing=framing, class_names=images.class_names)
     return model

@@ -42,7 +42,8 @@ from stockade.files.models import load
 from stockade.files.normalisation import PerChannel
 from stockade.reports.robustness import percent
 from stockade.reports.training import TrainReport
-from stockade.training.combination import Combination
+from stockade.training.addons.mixing import GaussianNoise
+from stockade.training.combination import Combination, resolve_parts
 from stockade.training.course import Course
 from stockade.training.job import choose_network, run_job
 from stockade.training.recipe import Recipe
@@ -165,7 +166,7 @@ def train(
         history, course = run_job(network, combination, course, left, epochs is not None, len(held_out))
 
     how = _how(combination, course, threat)
-    network.card = replace(network.card, history=how | {"held_out": audited}, notes=())
+    network.card = replace(network.card, history=how | {"held_out": audited, "data": settings["data_sha256"]}, notes=())
     shown = ["cam"] if teachers and _has_maps(network, held_out[:2].pixels(device)) else []
     with warnings.catch_warnings(action="ignore", category=StockadeWarning):
         closing = audit(network, held_out, threat or Linf(0), addons=shown, seed=seed, device=device)
@@ -204,7 +205,8 @@ def combine(
     if method is None and teachers:
         compressing = "knowledge-distillation" if threat is None else "rslad"
         method = compressing if student else "feature-map-distillation"
-    method = method or ("standard" if threat is None else "auto-at")
+    noisy = any(isinstance(part, GaussianNoise) for part in resolve_parts(listed(addons)))
+    method = method or ("standard" if threat is None or noisy else "auto-at")
     combination = Combination.of(method, listed(addons), extra_data=extra_data, teachers=teachers)
     norms = getattr(combination.objective, "norms", None)
     if norms or threat is not None:

@@ -39,6 +39,7 @@ class Classifier:
     draws: int = 1  # above 1, results are means over that many calls
     rough_forward: Callable[[Tensor], Tensor] | None = None
     deadline: Deadline = field(default_factory=Deadline)  # a pass that starts after it raises OutOfTime
+    rejects: Callable[[Tensor], Tensor] | None = None  # where the model has detectors
 
     @property
     def rough(self) -> "Classifier":
@@ -106,6 +107,11 @@ class Classifier:
             gradient = torch.zeros_like(inputs)
         self.passes.flat = self.passes.flat + (torch.linalg.vector_norm(gradient.flatten(1), dim=1) == 0).sum()
         return gradient
+
+
+def with_gradient_of(value: Tensor, stand_in: Tensor, scale: float = 1) -> Tensor:
+    """Exactly `value`, differentiated as if it were `scale` times `stand_in`."""
+    return value.detach().add(stand_in - stand_in.detach(), alpha=scale) if stand_in.requires_grad else value.detach()
 
 
 def _join(parts: "list[Tensor] | tuple[Tensor, ...]") -> Tensor:

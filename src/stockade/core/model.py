@@ -66,6 +66,21 @@ class Model(nn.Module):
             self.register_buffer(name, buffer, persistent=False)
 
     def forward(self, pixels: Tensor) -> Tensor:
+        run: Callable[[Tensor], Tensor] = self._scores
+        for edit in self.edits:
+            run = partial(edit, run, self.network)
+        return run(self._normalised(pixels))
+
+    @torch.no_grad()
+    def rejects(self, pixels: Tensor) -> Tensor:
+        """Whether each image is refused. Without guards none is, unless the network has a `rejects` of its own."""
+        own = getattr(self.network, "rejects", lambda inputs: torch.zeros(len(inputs)))
+        return torch.as_tensor(own(self._normalised(pixels)), device=pixels.device).reshape(len(pixels)).bool()
+
+    def with_card(self, card: Card) -> "Model":
+        return Model(self.network, card, self.edits)
+
+    def _normalised(self, pixels: Tensor) -> Tensor:
         for name, values in (("mean", self.mean), ("std", self.std)):
             if values is not None and len(values) not in (1, pixels.shape[1]):
                 raise InputError(
@@ -73,12 +88,7 @@ class Model(nn.Module):
                     "Give one value, or one for each channel."
                 )
         pixels = pixels.clone() if self.mean is None else pixels - self.mean  # some networks work in place
-        if self.std is not None:
-            pixels = pixels / self.std
-        run: Callable[[Tensor], Tensor] = self._scores
-        for edit in self.edits:
-            run = partial(edit, run, self.network)
-        return run(pixels)
+        return pixels if self.std is None else pixels / self.std
 
     def _scores(self, inputs: Tensor) -> Tensor:
         scores = find_scores(self.network(inputs), len(inputs), self.card.logits)
@@ -91,15 +101,19 @@ class Model(nn.Module):
 
     def digest(self) -> str:
         """SHA-256 of the bare network's state dict: each name and its bytes, in order of name. Then any edits."""
-        digest = hashlib.sha256()
-        for edit in self.edits:
-            digest.update(json.dumps(getattr(edit, "record", None), sort_keys=True).encode())
-        for name, value in (*sorted(self.network.state_dict().items()), *sorted(self.edits.state_dict().items())):
-            if isinstance(value, Tensor):
-                plain = value.dequantize() if value.is_quantized else value.to_dense()
-                digest.update(name.encode())
-                digest.update(plain.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-        return digest.hexdigest()
+        return digest_of([getattr(edit, "record", None) for edit in self.edits], self.network, self.edits)
+
+
+def digest_of(records: Iterable[object], *modules: nn.Module) -> str:
+    digest = hashlib.sha256()
+    for record in records:
+        digest.update(json.dumps(record, sort_keys=True).encode())
+    for name, value in (item for module in modules for item in sorted(module.state_dict().items())):
+        if isinstance(value, Tensor):
+            plain = value.dequantize() if value.is_quantized else value.to_dense()
+            digest.update(name.encode())
+            digest.update(plain.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
 
 
 def find_scores(output: Any, count: int, choice: str | None = None) -> Tensor:

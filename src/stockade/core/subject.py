@@ -1,7 +1,9 @@
 """A model made ready for examination: probed for its quirks, tuned for the search, and given a judge."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +12,7 @@ from torch.utils.hooks import RemovableHandle
 from stockade.core.borrowing import random_state
 from stockade.core.classifier import Classifier, Passes
 from stockade.core.errors import InputError, first_line, require
+from stockade.core.guarded import Guard, Guarded, Pipeline
 from stockade.core.images import Images
 from stockade.core.judge import Judge
 from stockade.core.model import Model
@@ -26,6 +29,10 @@ class Subject:
     levers: tuple[str, ...]
     gradient_error: str | None  # why the model cannot be differentiated, if so
     surrogates: tuple[Forward, ...] = ()  # where the model says that it hides gradients: what to follow as well
+    modules: Mapping[str, nn.Module] = field(default_factory=dict)  # what each form runs, for reading inner layers
+    folds: Collection[str] = ()  # the convolutions that give other values in the tuned copy
+    guards: Sequence[Guard] = ()
+    bare: "Subject | None" = None  # where there are guards: the model without them
 
     @classmethod
     def prepare(
@@ -40,6 +47,10 @@ class Subject:
     ) -> "Subject":
         """`module` must be in eval mode, in float32 and on the device, as `borrowed` leaves it."""
         require(batch_size is None or batch_size > 0, f"batch size must be at least 1, not {batch_size}.")
+        if isinstance(module, Guarded):
+            options: dict[str, Any] = {"outputs": module.readout.kind, "batch_size": batch_size, "tuning": tuning}
+            subject = cls.prepare(module.unguarded(), images, device, **options)
+            return (subject.bare or subject)._behind(module.stages, images[:4].pixels(device))
         passes = Passes()
         pair = images[torch.tensor([0, len(images) - 1])].pixels(device)
         with counting(module, passes):
@@ -61,15 +72,39 @@ class Subject:
 
         original = Classifier(read(module), int(batch_size or natural_size), passes)
         original = replace(original, random=_is_random(replace(original, batch_size=len(probe)), probe))
-        tuned, levers = tune(module, anatomy, original, read, probe) if tuning else (original, ())
+        tuned, levers, twins = tune(module, anatomy, original, read, probe) if tuning else (original, (), {})
         judge = Judge(wrap(module), readout, original.batch_size, passes, original.random)
         surrogates = tuple(map(wrap, module.surrogates())) if isinstance(module, Model) else ()
-        return cls(judge, original, tuned, levers, gradient_error, surrogates)
+        modules = {"original": module, "tuned": module, "rough": twins.get("tuned", module)} | twins
+        subject = cls(judge, original, tuned, levers, gradient_error, surrogates, modules, anatomy.folds)
+        if isinstance(module, Model) and hasattr(module.network, "rejects"):
+            return subject._behind(Guarded(module.network, module.card, module.edits, (), readout).stages, probe)
+        return subject
+
+    def pipeline(self, guards: Sequence[Guard], form: Literal["original", "tuned", "rough"]) -> Pipeline:
+        model = {"original": self.original, "tuned": self.tuned, "rough": self.tuned.rough}[form]
+        return Pipeline(guards, model.forward, self.modules[form])
+
+    def _behind(self, guards: Sequence[Guard], probe: Tensor) -> "Subject":
+        """This model behind guards. Only the bare part is tuned, and the judge runs that too as it is."""
+        real, draws = self.pipeline(guards, "original"), list[object]()
+        with torch.no_grad():
+            replace(real, drawn=lambda: draws.append(1)).columns(probe)
+        columns = replace(self.original, forward=lambda pixels: real.columns(pixels).clamp(-100, 100))
+        random = bool(draws) or _is_random(columns, probe.repeat(2, 1, 1, 1) if len(probe) == 1 else probe)
+        original = replace(self.original, forward=real.logits, random=random)
+        if any(guard.has("score") for guard in guards):
+            original = replace(original, rejects=lambda pixels: (real.answer(pixels)[1] > 0).any(1))
+        rough = self.pipeline(guards, "rough").logits if self.tuned.rough_forward else None
+        tuned = replace(original, forward=self.pipeline(guards, "tuned").logits, rough_forward=rough)
+        readout = Readout("logits", self.judge.readout.classes)
+        judge = replace(self.judge, forward=real.columns, readout=readout, random=random, guarded=True)
+        return replace(self, judge=judge, original=original, tuned=tuned, surrogates=(), guards=guards, bare=self)
 
     def until(self, deadline: Deadline) -> "Subject":
         """The same, with searches cut off at the deadline. The judge is never cut off."""
         original, tuned = (replace(model, deadline=deadline) for model in (self.original, self.tuned))
-        return replace(self, original=original, tuned=tuned)
+        return replace(self, original=original, tuned=tuned, bare=self.bare and self.bare.until(deadline))
 
 
 def counting(module: nn.Module, passes: Passes) -> RemovableHandle:

@@ -157,34 +157,35 @@ def _unchanged(features: Tensor) -> Tensor:
 
 def tune(
     module: nn.Module, anatomy: Anatomy, original: Classifier, read: Callable[[Forward], Forward], probe: Tensor
-) -> tuple[Classifier, tuple[str, ...]]:
-    """The fastest classifier that agrees with `original` on the probe, and the names of the levers it uses.
+) -> tuple[Classifier, tuple[str, ...], dict[str, nn.Module]]:
+    """The fastest classifier that agrees with `original` on the probe, the levers it uses, and the copies it runs.
 
     `read` turns a module's forward pass into one that gives logits.
     """
     heavy = anatomy.heavy
     expected, seconds = _trial(original, probe, heavy)
 
-    def attempt(dtype: torch.dtype, logit_error: float, alignment: float) -> tuple[Classifier, float] | None:
+    def attempt(dtype: torch.dtype, logit_error: float, alignment: float) -> tuple[Classifier, float, nn.Module] | None:
         for reshape in (False, True):
             try:
-                candidate = replace(original, forward=read(TunedCopy(module, anatomy, dtype, reshape)))
+                copy = TunedCopy(module, anatomy, dtype, reshape)
+                candidate = replace(original, forward=read(copy))
                 found, taken = _trial(candidate, probe, heavy)
             except Exception:  # any model may reject any lever; the original always works
                 continue
             # A lever gets the benefit of a near tie, so that jitter does not change the choice from run to run.
             good = agrees(found, expected, logit_error, alignment) and taken <= 1.3 * seconds
-            return (candidate, taken) if good else None
+            return (candidate, taken, copy.twin) if good else None
         return None
 
-    tuned, used = original, list[str]()
+    tuned, used, twins = original, list[str](), dict[str, nn.Module]()
     if exact := attempt(torch.float32, 1e-4, 0.99):
-        tuned, seconds = exact
+        tuned, seconds, twins["tuned"] = exact
         used += ["channels last", "folded batch norm"] if anatomy.folds else ["channels last"]
     # An undefended network's gradient is so chaotic that any rounding turns it by 30 degrees, and it still serves.
     if heavy and (rough := attempt(torch.bfloat16, 0.05, 0.7)):
-        return replace(tuned, rough_forward=rough[0].forward), (*used, "bfloat16")
-    return tuned, tuple(used)
+        return replace(tuned, rough_forward=rough[0].forward), (*used, "bfloat16"), twins | {"rough": rough[2]}
+    return tuned, tuple(used), twins
 
 
 def _trial(model: Classifier, probe: Tensor, timed: bool) -> tuple[Slope, float]:

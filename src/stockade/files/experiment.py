@@ -16,9 +16,9 @@ _NUMBERS, _COUNTS, _SWITCH, _BUDGET = "a number or a list", "a whole number or a
 _KINDS = {
     **dict.fromkeys(("name", "method", "model", "weights", "data", "test_data", "extra_data", "classes"), _TEXT),
     **dict.fromkeys(("norm", "optimiser", "schedule", "logits", "teacher_weights"), _TEXT),
-    **dict.fromkeys(("with", "teacher"), _TEXTS),
-    **dict.fromkeys(("epochs", "batch_size", "limit", "first"), _COUNT),
-    **dict.fromkeys(("minutes", "rate", "weight_decay"), _NUMBER),
+    **dict.fromkeys(("with", "teacher", "guards"), _TEXTS),
+    **dict.fromkeys(("epochs", "batch_size", "limit", "first", "audited"), _COUNT),
+    **dict.fromkeys(("minutes", "rate", "weight_decay", "false_alarms"), _NUMBER),
     **dict.fromkeys(("mean", "std", "teacher_mean", "teacher_std"), _NUMBERS),
     **dict.fromkeys(("seeds", "size"), _COUNTS),
     "augment": _SWITCH,
@@ -81,10 +81,12 @@ def read_experiment(file: str | Path, trusted: Collection[str | Path] = ()) -> E
             )
         return own
 
+    # Some guards work on simple images only, so their rows may differ in data and budget.
+    guarded = any(key.lower() == "guards" for row in rows for key in row)
     return Experiment(
         shared,
-        read("run", rows, (), _FOR_ALL),
-        read("base", bases, ("name", "data"), ("seeds",)),
+        read("run", rows, (), ("seeds",) if guarded else _FOR_ALL),
+        read("base", bases, ("name", "data"), ("seeds", "guards")),
         read("attack", attacks, ("method",), _KINDS.keys() - {"name", "method", "with", "norm", "eps"}),
     )
 
@@ -124,7 +126,7 @@ def _located(key: str, text: str, where: str, place: _Place) -> str:
         return text
     if key in ("weights", "teacher_weights", "data", "test_data", "extra_data", "classes"):
         return str(folder / Path(text).expanduser())
-    if key in ("method", "with", "model", "teacher") and ".py:" in text:
+    if key in ("method", "with", "guards", "model", "teacher") and ".py:" in text:
         file, _, rest = text.rpartition(".py:")
         code = (folder / Path(f"{file}.py").expanduser()).resolve()
         require(

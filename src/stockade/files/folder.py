@@ -1,7 +1,7 @@
 """The model folder. Its format is described in docs/models.md, and every release must open every earlier one."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from stockade.core.borrowing import unwrapped
 from stockade.core.errors import InputError, first_line, require
+from stockade.core.guarded import Guarded
 from stockade.core.model import Card, Framing, Model
 from stockade.files.normalisation import per_channel
 
@@ -17,6 +18,7 @@ FORMAT = 1
 CARD_FILE = "stockade.json"
 WEIGHTS_FILE = "model.safetensors"
 EDITS_FILE = "edits.safetensors"
+GUARDS_FILE = "guards.safetensors"
 
 _INTERPOLATIONS = ("nearest", "box", "bilinear", "hamming", "bicubic", "lanczos")
 _SOURCES = ("stockade", "torchvision", "timm", "transformers", "python")
@@ -41,7 +43,10 @@ def save_model(model: Model, folder: Path) -> None:
         "logits": card.logits,
         "history": dict(card.history),
     }
-    optional = {"heads": card.heads, "edits": [edit.record for edit in model.edits]}
+    optional: dict[str, Any] = {"heads": card.heads, "edits": [edit.record for edit in model.edits]}
+    if isinstance(model, Guarded):
+        files[GUARDS_FILE] = _tensors(model.guards)
+        optional |= {"guards": [guard.record for guard in model.guards], "readout": asdict(model.readout)}
     record |= {key: value for key, value in optional.items() if value}
     text = json.dumps(record, indent=2, allow_nan=False) + "\n"
     _parse(json.loads(text))  # never write what could not be opened
@@ -64,24 +69,31 @@ def _tensors(module: nn.Module) -> dict[str, Tensor]:
     return tensors
 
 
-def read_edits(folder: Path, network: nn.Module) -> nn.ModuleList:
-    """The folder's edits, for this network. Its card must have been read, which checks their form."""
-    if not (records := read_json(folder / CARD_FILE).get("edits")):
-        return nn.ModuleList()
+def complete(folder: Path, network: nn.Module, card: Card, own_guards: Sequence[object]) -> Model:
+    """The network with the folder's edits and guards. Its card must have been read, which checks their form."""
+    record, edits = read_json(folder / CARD_FILE), nn.ModuleList()
+    if record.get("edits"):
+        from stockade.files.edits import restore_edits
 
+        edits = restore_edits(network, record["edits"], _read_tensors(folder / EDITS_FILE))
+    model = Model(network, card, edits)
+    if record.get("guards"):
+        from stockade.files.guards import restore_guards
+
+        return restore_guards(model, record, _read_tensors(folder / GUARDS_FILE), own_guards)
+    return model
+
+
+def _read_tensors(path: Path) -> dict[str, Tensor]:
     from safetensors import SafetensorError
     from safetensors.torch import load_file
 
-    from stockade.files.edits import restore_edits
-
     try:
-        state = load_file(folder / EDITS_FILE)
+        state = load_file(path)
     except (OSError, SafetensorError) as error:
-        raise InputError(f"{folder / EDITS_FILE} is missing or damaged. Copy the whole folder again.") from error
-    require(
-        all(value.isfinite().all() for value in state.values()), f"{folder / EDITS_FILE} holds NaN or infinite values."
-    )
-    return restore_edits(network, records, state)
+        raise InputError(f"{path} is missing or damaged. Copy the whole folder again.") from error
+    require(all(value.isfinite().all() for value in state.values()), f"{path} holds NaN or infinite values.")
+    return state
 
 
 def is_model_folder(path: Path) -> bool:
@@ -116,7 +128,12 @@ def _parse(record: dict[str, Any]) -> Card:
         _fields(edit, "an edit", ("id", "options", "layout"))
         _expect(isinstance(edit["id"], str) and isinstance(edit["options"], dict), "an edit", "an id with options")
         _expect(isinstance(edit["layout"], dict) and len(edit["layout"]) <= 256, "layout", "a short object")
-    record = {key: value for key, value in record.items() if key not in ("heads", "edits")}
+    guards = record.get("guards", [])
+    _expect(isinstance(guards, list) and len(guards) <= 16, "guards", "a list of at most 16")
+    _expect(isinstance(record.get("readout"), dict) == bool(guards), "readout", "an object where there are guards")
+    for guard in guards:
+        _fields(guard, "a guard", ("id", "own", "options", "layout", "false_alarms"))
+    record = {key: value for key, value in record.items() if key not in ("heads", "edits", "guards", "readout")}
     _fields(record, "the file", ("format", "architecture", "preprocessing", "class_names", "logits", "history"))
     preprocessing = _fields(record["preprocessing"], "preprocessing", ("channels", "framing", "mean", "std"))
     channels, names, logits = preprocessing["channels"], record["class_names"], record["logits"]
@@ -161,7 +178,7 @@ def _framing(record: Any) -> Framing:
 
 
 def _fields(record: Any, name: str, keys: Collection[str]) -> dict[str, Any]:
-    """An object with exactly these keys. An unknown one, such as a later release's guards, is never ignored."""
+    """An object with exactly these keys. An unknown one, from a later release, is never ignored."""
     _expect(isinstance(record, dict), name, "an object")
     unknown = ", ".join(repr(key) for key in record if key not in keys)
     require(not unknown, f"{name} has {unknown}, which this version does not know. Upgrade stockade.")

@@ -3,7 +3,7 @@
 import copy
 import re
 import shlex
-from collections.abc import Mapping, Sized
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
@@ -14,11 +14,12 @@ from torch import nn
 
 from stockade import zoo
 from stockade.core.errors import InputError, first_line, require
+from stockade.core.guarded import Guarded
 from stockade.core.heads import resize_heads
 from stockade.core.model import Card, Framing, Model
 from stockade.core.user_code import load_attribute
 from stockade.files.checkpoints import Checkpoint, read_checkpoint
-from stockade.files.folder import CARD_FILE, WEIGHTS_FILE, is_model_folder, read_card, read_edits, read_json
+from stockade.files.folder import CARD_FILE, WEIGHTS_FILE, complete, is_model_folder, read_card, read_json
 from stockade.files.normalisation import PerChannel, per_channel, show
 
 _NOT_NORMALISED = (
@@ -44,6 +45,7 @@ class _Weights:
     checkpoint: Checkpoint
     card: Card | None  # that of the model folder which they came from
     folder: Path | None = None
+    own_guards: Sequence[object] = ()
 
 
 def load(
@@ -53,6 +55,7 @@ def load(
     mean: PerChannel | None = None,
     std: PerChannel | None = None,
     logits: str | int | None = None,
+    guard: object = (),
     fresh_for: Task | None = None,
 ) -> Model:
     """A model that maps pixels in [0, 1] to logits, in eval mode on the CPU.
@@ -66,6 +69,7 @@ def load(
         mean: Subtracted from the pixels, in place of any mean that came with the model.
         std: Divides them afterwards, in place of any that came with the model.
         logits: The key or position of the logits, where the network returns several tensors.
+        guard: Any guards of your own that the model folder was made with, as `file.py:Class` or objects.
         fresh_for: For training only. It allows untrained weights, drawn from torch's global generator.
     """
     given = {"mean": per_channel("mean", mean), "std": per_channel("std", std)}
@@ -75,16 +79,17 @@ def load(
         devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
         # Weights made in inference mode would give no gradients.
         with torch.random.fork_rng(devices, enabled=fresh_for is None), torch.inference_mode(False):
-            loaded = _open(model, None if weights is None else _read_weights(weights), fresh_for).cpu().eval()
+            own = tuple(guard) if isinstance(guard, list | tuple) else (guard,) * (guard is not None)
+            loaded = _open(model, None if weights is None else _read_weights(weights, own), fresh_for, own).cpu().eval()
         _require_finite(loaded.network)
 
     card = _normalised(loaded, {name: values for name, values in given.items() if values is not None})
     if logits is not None:
         card = replace(card, logits=str(logits))
-    return loaded if card == loaded.card else Model(loaded.network, card, loaded.edits)
+    return loaded if card == loaded.card else loaded.with_card(card)
 
 
-def _open(model: object, weights: _Weights | None, task: Task | None) -> Model:
+def _open(model: object, weights: _Weights | None, task: Task | None, own_guards: Sequence[object]) -> Model:
     if isinstance(model, nn.Module):
         try:
             twin = copy.deepcopy(model)
@@ -102,7 +107,7 @@ def _open(model: object, weights: _Weights | None, task: Task | None) -> Model:
     if isinstance(model, str) and zoo.knows(name):
         return _open_built_in(name, weights, task)
     if is_model_folder(path):
-        return _open_folder(path, weights)
+        return _open_folder(path, weights, own_guards)
     if (path / "config.json").is_file():
         return _open_published("transformers", str(path), weights, task)
     if isinstance(model, str) and (match := re.fullmatch(r"(\w[\w.-]*)/(\w[\w.-]*)", name)):
@@ -122,7 +127,8 @@ def _open_module(module: nn.Module, architecture: Mapping[str, Any] | None, weig
         classes = weights.checkpoint.head_size(re.escape(weights.card.heads[0]))
         require(classes, f"The weights lack their head {weights.card.heads[0]}. Copy the folder again.")
         resize_heads(model.network, weights.card.heads, classes or 0)
-    return _with_weights(weights.checkpoint.load_into(model.network), model.card, weights, model.edits)
+    extended = bool(model.edits) or isinstance(model, Guarded)
+    return _with_weights(weights.checkpoint.load_into(model.network), model.card, weights, extended)
 
 
 def _open_factory(file: str, attribute: str, weights: _Weights | None, task: Task | None) -> Model:
@@ -157,7 +163,7 @@ def _open_built_in(name: str, weights: _Weights | None, task: Task | None) -> Mo
     return Model(network, Card(architecture=architecture, channels=channels, framing=Framing(size=(height, width))))
 
 
-def _open_folder(folder: Path, weights: _Weights | None) -> Model:
+def _open_folder(folder: Path, weights: _Weights | None, own_guards: Sequence[object]) -> Model:
     card = read_card(folder)
     if card.architecture is None or card.architecture["source"] == "python":
         factory = "file.py:factory" if card.architecture is None else card.architecture["name"]
@@ -165,9 +171,9 @@ def _open_folder(folder: Path, weights: _Weights | None) -> Model:
             f"{folder} holds the weights of a network defined in Python, and a folder never makes code run. "
             f"Name the code yourself: --model {shlex.quote(factory)} --weights {shlex.quote(str(folder))}"
         )
-    weights = weights or _read_weights(folder)
-    edits = read_json(folder / CARD_FILE).get("edits", ())
-    return _with_weights(_restore(card.architecture, weights.checkpoint), card, weights, edits)
+    weights = weights or _read_weights(folder, own_guards)
+    extended = bool(read_json(folder / CARD_FILE).keys() & {"edits", "guards"})
+    return _with_weights(_restore(card.architecture, weights.checkpoint), card, weights, extended)
 
 
 def _open_published(source: str, name: str, weights: _Weights | None, task: Task | None) -> Model:
@@ -190,26 +196,27 @@ def _library(source: str) -> ModuleType:
     return {"timm": timm_models, "torchvision": torchvision_models, "transformers": transformers_models}[source]
 
 
-def _read_weights(weights: str | Path) -> _Weights:
+def _read_weights(weights: str | Path, own_guards: Sequence[object]) -> _Weights:
     require(isinstance(weights, str | Path), f"weights must be a path, not a {type(weights).__name__}.")
     path = Path(weights).expanduser()
     # The weights of a model folder are never parted from their normalisation.
     folder = path.parent if path.name == WEIGHTS_FILE else path
     if is_model_folder(folder):
         card = read_card(folder)
-        return _Weights(read_checkpoint(folder / WEIGHTS_FILE), card, folder)
+        return _Weights(read_checkpoint(folder / WEIGHTS_FILE), card, folder, own_guards)
     if path.is_dir():
         raise _not_a_model_folder(path)
     return _Weights(read_checkpoint(weights), None)
 
 
-def _with_weights(network: nn.Module, card: Card, weights: _Weights, edits: Sized = ()) -> Model:
-    """The model for a network that has been given `weights`, where `card` and `edits` go with other ones."""
+def _with_weights(network: nn.Module, card: Card, weights: _Weights, extended: bool = False) -> Model:
+    """The model for a network that was given `weights`, where `card` and any edits or guards go with other ones."""
     if weights.card is not None and weights.folder is not None:
-        return Model(
-            network, replace(weights.card, architecture=card.architecture), read_edits(weights.folder, network)
-        )
-    require(not edits, "The model is edited, and a weights file holds no edits. Give a model folder as --weights.")
+        card = replace(weights.card, architecture=card.architecture)
+        return complete(weights.folder, network, card, weights.own_guards)
+    require(
+        not extended, "The model is edited or guarded, and a weights file holds neither. Give a folder as --weights."
+    )
 
     card, origin = replace(card, history={}), weights.checkpoint.origin
     if card.mean is None and card.std is None:

@@ -26,6 +26,8 @@ class CertificateReport(Report):
     per_class: list[dict[str, Any]]
     certified: list[int]  # indices into the whole input
     min_robust: float | None = None
+    radii: list[float | None] | None = None  # under smoothing, for each image; None where it is wrong or abstains
+    alpha: float | None = None  # the chance that any one of those is wrong
 
     template: ClassVar = "certificate.html"
 
@@ -50,4 +52,12 @@ class CertificateReport(Report):
             certified_interval=wilson_interval(certified, count),
             per_class=by_class(images, correct | True, clean_correct=correct, certified_correct=proved),
             certified=images.indices[proved].tolist(),
+        )
+
+    def describe_smoothing(self, radii: Tensor, sigma: float, alpha: float) -> None:
+        self.radii, self.alpha = [radius if radius >= 0 else None for radius in radii.tolist()], alpha
+        self.finding = self.finding.replace("The model", f"Smoothed with noise of {sigma:g}, the model", 1)
+        self.notes.append(
+            "The proof is for the smoothed model, not for single answers of this one. "
+            f"To deploy it: stockade guard --method randomized-smoothing:sigma={sigma:g}"
         )

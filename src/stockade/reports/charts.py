@@ -54,6 +54,27 @@ def accuracy_chart(reports: dict[str, Any]) -> str:
     return _svg(axes)
 
 
+def radius_chart(radii: list[float | None]) -> str:
+    axes, sizes = (
+        _axes("Size of the change (L2)", "Proved right (%)"),
+        sorted(size for size in radii if size is not None),
+    )
+    left = [100 * (len(sizes) - passed) / len(radii) for passed in range(len(sizes) + 1)]
+    axes.step([0, *sizes], left, where="post", color=_COLOURS[0])
+    axes.set(xlim=(0, None), ylim=(0, 100))
+    return _svg(axes)
+
+
+def roc_chart(attacks: list[dict[str, Any]]) -> str:
+    axes = _axes("Clean images rejected (%)", "Attacks caught (%)")
+    for row in attacks:
+        style = "--" if row["fitted_on"] else "-"
+        axes.plot(*(100 * torch.tensor(row["roc"])).tolist(), style, label=row["attack"], clip_on=False)
+    axes.set(xlim=(0, 100), ylim=(0, 100))
+    axes.figure.legend(frameon=False, loc="outside right center")
+    return _svg(axes)
+
+
 def training_chart(epochs: list[dict[str, float]]) -> str:
     axes = _axes("Epoch", "Training loss")
     _plot(axes, epochs, "loss", 1, color=_COLOURS[0])

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from statistics import mean
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from stockade.core.statistics import wilson_interval
 from stockade.core.threats import Threat
@@ -19,23 +19,48 @@ class ComparisonReport(Report):
     template: ClassVar = "comparison.html"
 
     @classmethod
-    def of(cls, rows: list[dict[str, Any]], threat: Threat, settings: dict[str, Any]) -> "ComparisonReport":
+    def of(cls, results: dict[str, list[dict[str, Any]]], threat: Threat, settings: dict[str, Any]) -> Self:
+        """`results` has, for each row, one for each seed."""
+        rows = [cls.summarise(name, runs) for name, runs in results.items()]
+        warnings = [
+            f"{name}, seed {run['seed']}: {text}"
+            for name, runs in results.items()
+            for run in runs
+            for text in run.get("warnings", [f"It failed. {run.get('error')}"])
+        ]
+        finding = cls.finding_for(rows, threat)
+        return cls(command="compare", finding=finding, warnings=warnings, settings=settings, rows=rows)
+
+    @classmethod
+    def finding_for(cls, rows: list[dict[str, Any]], threat: Threat) -> str:
         best = max((row for row in rows if row["images"]), key=lambda row: row["robust_accuracy"])
         close = [row for row in rows if row["images"] and row["robust_accuracy"] >= best["robust_interval"][0]]
         ties = f"; {len(close) - 1} more {'lies' if len(close) == 2 else 'lie'} within its interval" * (len(close) > 1)
-        return cls(
-            command="compare",
-            finding=f"Against an attacker who may {power(threat)}, {best['name']} did best of {len(rows)}, "
-            f"with at most {percent(best['robust_accuracy'])} right{ties}.",
-            warnings=[
-                f"{row['name']}, seed {run['seed']}: {text}"
-                for row in rows
-                for run in row["runs"]
-                for text in run.get("warnings", [f"It failed. {run.get('error')}"])
-            ],
-            settings=settings,
-            rows=rows,
+        return (
+            f"Against an attacker who may {power(threat)}, {best['name']} did best of {len(rows)}, "
+            f"with at most {percent(best['robust_accuracy'])} right{ties}."
         )
+
+    @classmethod
+    def summarise(cls, name: str, runs: list[dict[str, Any]]) -> dict[str, Any]:
+        """Means over the seeds that finished. The interval is that of one test set, since seeds may share it."""
+        done = [run for run in runs if "error" not in run]
+        row: dict[str, Any] = {"name": name, "images": done[0]["images"] if done else 0, "runs": runs}
+        if not done:
+            return row
+        for kind in ("clean", "pgd", "robust", "certified"):
+            if f"{kind}_correct" in done[0]:
+                row[f"{kind}_accuracy"] = mean(run[f"{kind}_correct"] / run["images"] for run in done)
+        robust = [run["robust_correct"] / run["images"] for run in done]
+        return row | {
+            "attacks": {
+                name: mean(run["attacks"][name] / run["images"] for run in done) for name in done[0]["attacks"]
+            },
+            "robust_interval": wilson_interval(row["robust_accuracy"] * row["images"], row["images"]),
+            "robust_range": (min(robust), max(robust)),
+            "masks_gradients": row["pgd_accuracy"] - row["robust_accuracy"] > _MASKING,
+            "seconds": mean(run["seconds"] for run in done),
+        }
 
     def cells(self) -> list[list[str]]:
         """The table as text, headings first."""
@@ -60,22 +85,3 @@ class ComparisonReport(Report):
     def to_markdown(self) -> str:
         header, *rows = ([cell.replace("|", r"\|") for cell in row] for row in self.cells())
         return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
-
-
-def summarise(name: str, runs: list[dict[str, Any]]) -> dict[str, Any]:
-    """Means over the seeds that finished. The interval is that of one test set, since seeds may share it."""
-    done = [run for run in runs if "error" not in run]
-    row: dict[str, Any] = {"name": name, "images": done[0]["images"] if done else 0, "runs": runs}
-    if not done:
-        return row
-    for kind in ("clean", "pgd", "robust", "certified"):
-        if f"{kind}_correct" in done[0]:
-            row[f"{kind}_accuracy"] = mean(run[f"{kind}_correct"] / run["images"] for run in done)
-    robust = [run["robust_correct"] / run["images"] for run in done]
-    return row | {
-        "attacks": {name: mean(run["attacks"][name] / run["images"] for run in done) for name in done[0]["attacks"]},
-        "robust_interval": wilson_interval(row["robust_accuracy"] * row["images"], row["images"]),
-        "robust_range": (min(robust), max(robust)),
-        "masks_gradients": row["pgd_accuracy"] - row["robust_accuracy"] > _MASKING,
-        "seconds": mean(run["seconds"] for run in done),
-    }

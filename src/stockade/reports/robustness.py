@@ -40,6 +40,7 @@ class RobustnessReport(Report):
     target_hits: int | None = None
     min_robust: float | None = None
     comparable_with_robustbench: bool = False
+    guards: dict[str, Any] | None = None
     forward_passes: int
     backward_passes: int
     tried: list[dict[str, Any]]
@@ -94,6 +95,13 @@ def figures(tally: Tally, random: bool) -> dict[str, Any]:
         "misclassified": tally.images.indices[tally.examined & ~tally.correct].tolist(),
         "tally": tally,
     }
+
+
+def ignoring_figures(report: RobustnessReport, broken: int) -> dict[str, Any]:
+    """How a guarded model fares against an attack on the bare one."""
+    left = report.clean_correct - broken
+    rates = {"ignoring_accuracy": left / report.images, "ignoring_interval": wilson_interval(left, report.images)}
+    return {"ignoring_correct": left, **rates}
 
 
 def _per_class(tally: Tally) -> list[dict[str, Any]]:

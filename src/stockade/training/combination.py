@@ -34,6 +34,10 @@ _CLASHES = {
 }
 
 
+def resolve_parts(addons: Sequence[object]) -> list[object]:
+    return [catalogue.resolve(addon, _ROLES, object) for addon in addons]
+
+
 @dataclass(frozen=True)
 class Combination:
     objective: Objective
@@ -42,7 +46,7 @@ class Combination:
     @classmethod
     def of(cls, method: object, addons: Sequence[object], *, extra_data: bool, teachers: int) -> "Combination":
         objective = catalogue.resolve(method, "objective", Objective)
-        parts = [catalogue.resolve(addon, _ROLES, object) for addon in addons]
+        parts = resolve_parts(addons)
         for part in parts:
             require(isinstance(part, Addon | ModelEdit), f"{part!r} is no add-on. Give an id, or subclass Addon.")
         names = [catalogue.id_of(method) for method in (objective, *parts)]
@@ -54,6 +58,10 @@ class Combination:
         for (first, second), reason in _CLASHES.items():
             require(not {first, second} <= set(names), f"{first} cannot be combined with {second}: {reason}.")
         require(extra_data or "self-training" not in names, "self-training needs more images. Give --extra-data.")
+        require(
+            "gaussian-noise" not in names or not getattr(objective, "norms", ()),
+            f"gaussian-noise cannot be combined with {names[0]}, whose attack would clip the noise. Use standard.",
+        )
         combination = cls(objective, tuple(parts))
         use = combination.teacher
         require(use or not teachers, f"{names[0]} has no use for --teacher. Leave it out, or use a method like rslad.")

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from stockade.core.borrowing import copy_of, evaluating, reseed
 from stockade.core.errors import require
+from stockade.core.guarded import Guarded
 from stockade.core.model import Edit, Model
 from stockade.core.outputs import Readout
 from stockade.training.budgeting import MOST_EPOCHS, affordable_batches
@@ -114,6 +115,8 @@ class _Unsquashed(Edit):
 
 def with_logits(model: Model, probe: Tensor) -> Model:
     """The same network, giving one logit for each class whatever it ends in."""
+    if isinstance(model, Guarded):
+        return model
     with evaluating(model), torch.no_grad():
         readout = Readout.detect(model, probe)
     if readout.kind in ("logits", "log-softmax") and readout.outputs > 1:

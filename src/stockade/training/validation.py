@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar, Literal
 
 import torch
@@ -85,8 +86,9 @@ class Validator:
         record["one_class"] = len(answers.unique()) == 1 < len(labels.unique())
         if self.course.threat is not None:
             record["robust_accuracy"] = self._under(Pgd(steps=rule.steps, loss=rule.loss), view)
-        if hasattr(objective, "holds"):
-            return record | {"score": self._each(lambda part: objective.holds(self.spare, part)).double().mean().item()}
+        for method in (objective, *self.course.addons):
+            if hasattr(method, "holds"):
+                return record | {"score": self._each(partial(method.holds, self.spare)).double().mean().item()}
         aims_at_pgd = self.course.threat is not None and getattr(objective, "white_box", True)
         return record | {"score": record["robust_accuracy" if aims_at_pgd else "clean_accuracy"]}
 

@@ -3,9 +3,10 @@
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from stockade.core.errors import require, require_positive
+from stockade.core.problem import Problem
 from stockade.core.threats import per_image
 from stockade.training.batch import Batch
 from stockade.training.learner import Learner
@@ -31,6 +32,28 @@ class Cutout(Addon):
             batch.memory["mean colour"] = torch.as_tensor(sums / len(images)).view(-1, 1, 1).to(batch.clean)
         side = batch.clean.new_full((len(batch),), min(batch.clean.shape[2:]) // 2 if self.side is None else self.side)
         return replace(batch, clean=torch.where(_boxes(batch, side, side), batch.memory["mean colour"], batch.clean))
+
+
+@dataclass(frozen=True, kw_only=True)
+class GaussianNoise(Addon):
+    """Add fresh, unclipped Gaussian noise to each image, so that randomized-smoothing can certify the model.
+
+    Cohen, Rosenfeld and Kolter 2019.
+    """
+
+    sigma: float = 0.25
+
+    def __post_init__(self) -> None:
+        require_positive(self, "sigma")
+
+    def transform(self, learner: Learner, batch: Batch) -> Batch:
+        return replace(batch, clean=torch.add(batch.clean, torch.randn_like(batch.clean), alpha=self.sigma))
+
+    @torch.no_grad()
+    def holds(self, model: nn.Module, problem: Problem) -> Tensor:
+        """Epochs are ranked by accuracy under the noise."""
+        noise = problem.noise.normal(*problem.clean.shape[1:])
+        return model(problem.clean + self.sigma * noise).argmax(1) == problem.labels
 
 
 def _boxes(batch: Batch, heights: Tensor, widths: Tensor) -> Tensor:

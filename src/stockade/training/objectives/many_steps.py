@@ -1,13 +1,12 @@
 """Adversarial training with PGD, and the losses that build on it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from torch import Tensor, nn
 
 from stockade.attacks import losses
-from stockade.attacks.ascent import Walk, ascend
+from stockade.attacks.ascent import Until, ascend
 from stockade.attacks.losses import Loss
 from stockade.attacks.pgd import fixed_steps, near_start
 from stockade.core.classifier import Classifier
@@ -16,8 +15,6 @@ from stockade.core.problem import pick, without
 from stockade.training.batch import Batch, divergence
 from stockade.training.objectives.one_step import both
 from stockade.training.recipe import Recipe
-
-Until = Callable[[Walk, Tensor], Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,1 @@
+"""Detectors and purifiers to put in front of a model."""
