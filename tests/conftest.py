@@ -1,3 +1,7 @@
+import random
+from types import SimpleNamespace
+
+import pytest
 import torch
 from hypothesis import settings
 
@@ -6,3 +10,16 @@ settings.load_profile("seeded")
 
 # The models are tiny, and a second thread only waits.
 torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def same_draws(monkeypatch):
+    """Guards draw from the operating system, which would make tests differ from run to run."""
+    source = random.Random(0)
+    monkeypatch.setattr("stockade.core.guarded.secrets", SimpleNamespace(randbits=source.getrandbits))
+
+    def repeatably(work):
+        source.seed(1)
+        return work()
+
+    return repeatably

@@ -103,7 +103,7 @@ def test_the_weights_load_without_stockade(tmp_path, wrap):
     [
         ("format", 2, "format 2.*Upgrade"),
         ("format", "1", "format must be"),
-        ("guards", [], "'guards'.*Upgrade"),
+        ("marks", [], "'marks'.*Upgrade"),
         ("preprocessing.flip", True, "'flip'.*Upgrade"),
         ("preprocessing", {"mean": None}, "all of"),
         ("preprocessing.std", [0], "above 0"),

@@ -2,28 +2,49 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from stockade.attacks.against_detectors import bisect
+from stockade.attacks.ascent import Found, best_of
 from stockade.attacks.carlini_wagner import CarliniWagner
 from stockade.attacks.deepfool import DeepFool
 from stockade.attacks.pgd import Fgsm
+from stockade.auditing.search import score
 from stockade.auditing.siege import IGNORING
+from stockade.core.classifier import Classifier
 from stockade.core.guarded import Guard
 from stockade.core.problem import Attack, Problem
 from stockade.core.subject import Subject
 from stockade.core.tally import Tally
 from stockade.core.threats import L2
 
-_SAMPLE = 100  # images behind each curve, at most
-# The last two ignore the budget and look for the smallest change in L2. They are shortened, to take seconds.
+_SAMPLE = 64  # images behind each curve, at most
+
+
+@dataclass(frozen=True)
+class _ShortCarliniWagner:
+    """Short runs with ever larger steps. They overshoot the boundary, where a full run would end, so it comes back."""
+
+    needs_eps = False
+
+    def perturb(self, model: Classifier, problem: Problem) -> Tensor:
+        def run(number: int, rows: Tensor) -> Found:
+            attack = CarliniWagner(steps=40, rounds=1, first_constant=10**number, rate=0.004 * 8**number)
+            return score(model, problem[rows], attack.perturb(model, problem[rows]))
+
+        return bisect(problem, best_of(problem, 3, run).point, lambda points: problem.solved(model(points)), 8)
+
+
+# The last two ignore the budget, and look for the smallest change in L2.
 _ATTACKS: dict[str, Attack] = {
     "fgsm": Fgsm(),
     "pgd": IGNORING,
     "deepfool": DeepFool(classes=3, steps=20),
-    "carlini-wagner": CarliniWagner(steps=40, rounds=2, first_constant=0.3, rate=0.003),
+    "carlini-wagner": _ShortCarliniWagner(),
 }
 
 

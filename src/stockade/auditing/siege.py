@@ -69,9 +69,12 @@ class Siege:
         dry = 0
         for number in range(5 * self.patience):
             standing = len(self.rows)
-            if not standing or dry >= self.patience + (number < 3):
+            # A few survivors are cheap to pursue, and they are the whole figure.
+            if not standing or (dry >= self.patience + (number < 3) and standing > len(case.problem) / 8):
                 break
             self._round(number, identities[number % len(identities)])
+            if self.random and number and len(self.rows):
+                self._settle()
             dry = dry + 1 if len(self.rows) == standing else 0
         self._square()
         case.log.signs.outlasted_guards += len(self.rows)
@@ -174,6 +177,17 @@ class Siege:
         weighed = Loss(partial(self._weighed, kappa=10.5 - kappa, weight=weight), (labels, rivals))
         pursue(name, exact.columns, weighed, start="best", size=0.3)
         self._bisect(pipeline)
+
+    def _settle(self) -> None:
+        """A best point that fools four draws in five needs no more work, but it takes many draws to know that."""
+        found, rows = self.case.found, self.rows
+        with self.case.log.stage("More draws for the best points", len(rows)) as effort:
+            failures = torch.zeros_like(rows)
+            for _ in range(40):
+                if len(going := indices(failures <= 8)):
+                    failures[going] += ~self.problem[rows[going]].solved(self.truth(found.point[rows[going]]))
+            found.solved[rows] = failures <= 8
+            effort.broken += int(found.solved[rows].sum())
 
     def _agreement(self, copies: Tensor, rivals: Tensor) -> Tensor:
         logits = copies.view(len(copies), -1, self.classes)

@@ -45,7 +45,7 @@ class GuardRow:
             options.pop("model"),
             {key: options.pop(key, None) for key in ("weights", "mean", "std", "logits")},
         )
-        model = load(trial.bases.get(name, name), **naming)
+        model = trial.bases[name] if name in trial.bases else load(name, **naming)  # a base is whole
         # A row whose settings, code, model or data change gets another folder.
         data = [read_images(options[key], card=model.card).digest() for key in ("data", "test_data") if key in options]
         rest = sorted(

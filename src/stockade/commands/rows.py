@@ -90,6 +90,8 @@ class Trial:
     def train(self, row: Row, seed: int) -> tuple[TrainReport, Path | None]:
         options, folder = dict(row.settings), self.out and self.out / "runs" / f"{self._folder_name(row)}-seed{seed}"
         model, data = options.pop("model", None), options.pop("data")
+        if model in self.bases:  # a base is whole
+            options = {key: value for key, value in options.items() if key not in ("weights", "mean", "std")}
         options["teacher"] = [self.bases.get(name, name) for name in options.get("teacher", ())]
         if len(options.get("size", ())) == 1:
             options["size"] = options["size"][0]

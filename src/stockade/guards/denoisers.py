@@ -1,7 +1,7 @@
 """Purifiers that are networks from image to image."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
@@ -23,7 +23,8 @@ from stockade.training.batch import Batch
 class Learned:
     """A purifier that is its own training objective. `batch.prepared` has the lesson."""
 
-    epochs: int = 5
+    epochs: int | None = None  # by default, enough for `usual_steps`
+    usual_steps: ClassVar = 500
 
     def __post_init__(self) -> None:
         require_positive(self, "epochs")
@@ -39,8 +40,8 @@ class Learned:
 
     def fit(self, lesson: Lesson) -> State:
         layout = {"shape": list(lesson.raw.shape)}
-        net = self.network(layout, lesson.model)
-        return State(layout, lesson.train(net, _Taught(self), self.epochs, prepared={"lesson": lesson}))
+        net, epochs = self.network(layout, lesson.model), self.epochs or lesson.epochs_for(self.usual_steps)
+        return State(layout, lesson.train(net, _Taught(self), epochs, prepared={"lesson": lesson}))
 
     def purify(self, pixels: Tensor, context: Context) -> Tensor:
         return context.state.net(pixels)
@@ -103,6 +104,7 @@ class MagnetReformer(Learned):
     """
 
     noise: float | None = None
+    usual_steps: ClassVar = 1000
 
     def __post_init__(self) -> None:
         require_positive(self, "epochs", "noise")
@@ -126,9 +128,9 @@ class ComDefend(Learned):
     In use it is e > 0. `full` takes the paper's nine layers a side for our three. Jia et al. 2019.
     """
 
-    epochs: int = 10
     noise: float = 20.0
     full: bool = False
+    usual_steps: ClassVar = 800
 
     def __post_init__(self) -> None:
         require_positive(self, "epochs")

@@ -12,7 +12,7 @@ from stockade.core.errors import require, require_positive
 from stockade.core.guarded import Context, State
 from stockade.core.model import Model
 from stockade.guards.heads import Binary, fit_forest, fit_logistic, forest_score, labelled
-from stockade.guards.lesson import Lesson, attacks_named
+from stockade.guards.lesson import Examples, Lesson, attacks_named
 from stockade.guards.networks import perceptron
 
 MIXED = "fgsm+pgd+boundary-bisection"
@@ -90,13 +90,23 @@ class _Layered:
     def measurements(self, pixels: Tensor, context: Context) -> Tensor:
         raise NotImplementedError
 
-    def examples(self, lesson: Lesson, state: State, skip: int = 0) -> tuple[Tensor, Tensor]:
-        lesson = lesson.without_first(skip)
-        clean, noisy, attacked = (lesson.measure(self.measurements, state, x) for x in lesson.examples(self.attack))
-        return labelled([clean, noisy], attacked)
+    def measured(self, lesson: Lesson, state: State) -> Examples:
+        examples = lesson.examples(self.attack)
+        clean, noisy, attacked = (lesson.measure(self.measurements, state, pixels) for pixels in examples[:3])
+        return Examples(clean, noisy, attacked, examples.kinds)
+
+    def with_heads(self, lesson: Lesson, state: State) -> State:
+        """One for each attack, since deep and shallow examples lie on opposite sides of clean images."""
+        clean, noisy, attacked, kinds = self.measured(lesson, state)
+        heads = [
+            fit_logistic(*labelled([clean[own].log(), noisy[own].log()], attacked[own].log()))
+            for own in (kinds == kind for kind in kinds.unique())
+        ]
+        return state.add(heads=torch.stack(heads, 1))
 
     def score(self, pixels: Tensor, context: Context) -> Tensor:
-        return self.measurements(pixels, context) @ context.state.weight + context.state.bias
+        heads = context.state.heads
+        return (self.measurements(pixels, context).log() @ heads[:-1] + heads[-1]).amax(1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,8 +124,7 @@ class Lid(_Layered):
         require(2 <= self.neighbours <= self.references <= 2000, "Keep 2 <= neighbours <= references <= 2000.")
 
     def fit(self, lesson: Lesson) -> State:
-        state = self._references(lesson)
-        return state.add(**fit_logistic(*self.examples(lesson, state, self.references)))
+        return self.with_heads(lesson.without_first(self.references), self._references(lesson))
 
     def _references(self, lesson: Lesson) -> State:
         require(
@@ -168,7 +177,8 @@ class MultiLid(Lid):
 
     def fit(self, lesson: Lesson) -> State:
         state = self._references(lesson)
-        data = self.examples(lesson, state, self.references)
+        clean, noisy, attacked, _ = self.measured(lesson.without_first(self.references), state)
+        data = labelled([clean, noisy], attacked)
         state.net = lesson.train(self.network(state.layout, lesson.model), Binary(), 10, data, weight_decay=1e-2)
         return state.add(**fit_forest(*data, self.trees, lesson.seed))
 
@@ -185,7 +195,7 @@ class Mahalanobis(_Layered):
     """At each layer, the Mahalanobis distance of the pooled features to the nearest class, then logistic regression.
 
     The classes share one covariance. With `nudge`, the image first takes a step of that size towards the nearest
-    class, for each layer. Lee et al. 2018.
+    class, for each layer. The probabilities count as a last layer. Lee et al. 2018.
     """
 
     nudge: float = 0.0
@@ -201,20 +211,21 @@ class Mahalanobis(_Layered):
         for number, rows in enumerate(lesson.measure(self.features, state, lesson.pixels).split(widths, 1)):
             whitening, means = self.gaussians(rows, lesson.labels, lesson.classes)
             state.add(**{f"whitening{number}": whitening, f"means{number}": means})
-        return state.add(**fit_logistic(*self.examples(lesson, state)))
+        return self.with_heads(lesson, state)
 
     @staticmethod
     def gaussians(rows: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
         """W with W W' the covariance's pseudo-inverse, and the class means times W."""
         means, present = class_means(rows.double(), labels, classes)
         _, sizes, axes = torch.linalg.svd((rows - means[labels]) / len(rows) ** 0.5, full_matrices=False)
-        kept = sizes > 1e-4 * sizes[0]
+        kept = sizes > max(1e-4 * sizes[0].item(), 1e-12)
         whitening = axes[kept].T / sizes[kept]
         return whitening.float(), (means[present] @ whitening).float()
 
     def _pooled(self, pixels: Tensor, context: Context) -> list[Tensor]:
         outputs = context.model.read(pixels, context.state.layout["layers"])
-        return [one.mean((2, 3)) if one.ndim == 4 else one.mean(1) if one.ndim == 3 else one for one in outputs]
+        pooled = (one.mean((2, 3)) if one.ndim == 4 else one.mean(1) if one.ndim == 3 else one for one in outputs)
+        return [*pooled, context.model(pixels).softmax(1)]
 
     def features(self, pixels: Tensor, context: Context) -> Tensor:
         return torch.cat(self._pooled(pixels, context), 1)

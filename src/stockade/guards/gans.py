@@ -62,7 +62,7 @@ class ApeGan:
     Its loss is fidelity * MSE(G(x'), x) - realism * log D(G(x')). Shen et al. 2017.
     """
 
-    epochs: int = 10
+    epochs: int | None = None
     fidelity: float = 0.9
     realism: float = 0.0002
 
@@ -83,7 +83,10 @@ class ApeGan:
 
     def fit(self, lesson: Lesson) -> State:
         layout = {"channels": lesson.raw.shape[0]}
-        return State(layout, _trained(self.network(layout, lesson.model), self.losses, lesson, self.epochs))
+        return State(
+            layout,
+            _trained(self.network(layout, lesson.model), self.losses, lesson, self.epochs or lesson.epochs_for(1200)),
+        )
 
     def purify(self, pixels: Tensor, context: Context) -> Tensor:
         return context.state.net(pixels)
@@ -111,7 +114,7 @@ class DefenseGan:
     the last fifth. Samangouei, Kabkab and Chellappa 2018.
     """
 
-    epochs: int = 20
+    epochs: int | None = None
     steps: int = 200
     restarts: int = 10
     rate: float = 10.0
@@ -135,7 +138,10 @@ class DefenseGan:
 
     def fit(self, lesson: Lesson) -> State:
         layout = {"shape": list(lesson.raw.shape)}
-        return State(layout, _trained(self.network(layout, lesson.model), self.losses, lesson, self.epochs))
+        return State(
+            layout,
+            _trained(self.network(layout, lesson.model), self.losses, lesson, self.epochs or lesson.epochs_for(6000)),
+        )
 
     def purify(self, pixels: Tensor, context: Context) -> Tensor:
         restarts = 1 if context.searching else self.restarts

@@ -28,14 +28,14 @@ class Binary(Standard):
         return F.binary_cross_entropy_with_logits(model(crafted)[:, 0], batch.labels.float())
 
 
-def fit_logistic(rows: Tensor, labels: Tensor) -> dict[str, Tensor]:
-    """A `weight` and a `bias`, with the standardisation folded in."""
+def fit_logistic(rows: Tensor, labels: Tensor) -> Tensor:
+    """The weights and then the bias, with the standardisation folded in."""
     from sklearn.linear_model import LogisticRegression
 
     mean, spread = rows.double().mean(0), rows.double().std(0).clamp_min(1e-9)
     fitted = LogisticRegression(max_iter=1000).fit(((rows - mean) / spread).cpu().numpy(), labels.cpu().numpy())
     weight = torch.from_numpy(fitted.coef_[0]).to(mean) / spread
-    return {"weight": weight.float(), "bias": (fitted.intercept_[0] - weight @ mean).float()}
+    return torch.cat([weight, (fitted.intercept_[0] - weight @ mean)[None]]).float()
 
 
 def fit_forest(rows: Tensor, labels: Tensor, trees: int, seed: int) -> dict[str, Tensor]:

@@ -4,6 +4,7 @@ Each offers those answers as `copies`, N x copies x classes, so that the audit c
 """
 
 import itertools
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
@@ -13,7 +14,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stockade.core.errors import require, require_positive
-from stockade.core.features import rewriting
 from stockade.core.guarded import Context, State
 from stockade.core.model import Model
 from stockade.guards.denoisers import MagnetReformer
@@ -73,30 +73,37 @@ class DropoutUncertainty:
         require(0 <= self.rate < 1, f"dropout-uncertainty: rate must be at least 0 and below 1, not {self.rate}.")
 
     def fit(self, lesson: Lesson) -> State:
-        own = [site.name for site in lesson.sites if isinstance(site.layer, nn.Dropout | nn.Dropout2d) and site.layer.p]
+        layers = {site.name: site.layer for site in lesson.sites}
+        own = {
+            name: layer.p for name, layer in layers.items() if isinstance(layer, nn.Dropout | nn.Dropout2d) and layer.p
+        }
         if own:
-            return State({"layers": own})
-        lesson.notes.append(f"The model has no dropout layer, so one of {self.rate:g} was put before {lesson.head()}.")
-        return State({"head": lesson.head()})
+            return State({"rates": own, "last": False})
+        head, probe = lesson.head(), lesson.pixels[:8]
+        lesson.notes.append(f"The model has no dropout layer, so one of {self.rate:g} was put before {head}.")
+        with torch.no_grad():
+            bare = lesson.front.bare(probe)
+            answers, logits = layers[head](bare.read(probe, head=head)[0]), bare(probe)
+        last = answers.shape == logits.shape and torch.allclose(answers, logits, atol=1e-3)
+        return State({"rates": {head: self.rate}, "last": last})
 
     def copies(self, pixels: Tensor, context: Context) -> Tensor:
-        bare, layout, draws = context.model, context.state.layout, 4 if context.searching else self.draws
+        bare, rates = context.model, context.state.layout["rates"]
         find = bare.module.get_submodule("network").get_submodule
 
-        def dropped(layer: Any, values: Tensor) -> Tensor:
+        def dropped(rate: float, layer: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
             whole = isinstance(layer, nn.Dropout2d)  # it drops channels
-            kept = context.uniform(*values.shape[: 2 if whole else None], *[1, 1] * whole) >= layer.p
-            return values * kept / (1 - layer.p)
+            kept = context.uniform(*inputs[0].shape[: 2 if whole else None], *[1, 1] * whole) >= rate
+            return inputs[0] * kept / (1 - rate)
 
-        if "layers" in layout:
-            with rewriting({find(name): partial(dropped, find(name)) for name in layout["layers"]}):
-                return torch.stack([bare.forward(pixels) for _ in range(draws)], 1)
-        # Only the last layer runs again.
-        (hidden,) = bare.read(pixels, head=layout["head"])
-        logits = find(layout["head"])(
-            dropped(nn.Dropout(self.rate), hidden[:, None].expand(-1, self.draws, -1))
-        ).float()
-        return F.pad(logits, (1, 0)) if logits.shape[2] == 1 else logits
+        if context.state.layout["last"]:  # only the last layer need run again
+            ((name, rate),) = rates.items()
+            hidden = bare.read(pixels, head=name)[0][:, None].expand(-1, self.draws, -1)
+            return find(name)(dropped(rate, find(name), (hidden,))).float()
+        with ExitStack() as hooks:
+            for name, rate in rates.items():
+                hooks.enter_context(find(name).register_forward_pre_hook(partial(dropped, rate)))
+            return torch.stack([bare.forward(pixels) for _ in range(4 if context.searching else self.draws)], 1)
 
     def score(self, pixels: Tensor, context: Context) -> Tensor:
         return self.copies(pixels, context).softmax(2).var(1, correction=0).sum(1)
@@ -171,7 +178,7 @@ class StyleInconsistency:
 
     draws: int = 8
     share: float = 0.3
-    epochs: int = 10
+    epochs: int | None = None
 
     def __post_init__(self) -> None:
         require_positive(self, "draws", "epochs")

@@ -18,7 +18,7 @@ from stockade.core.problem import Problem
 from stockade.core.threats import per_image
 from stockade.guards.heads import Binary, labelled
 from stockade.guards.lesson import Lesson, attacks_named
-from stockade.guards.networks import verdict
+from stockade.guards.networks import WithDetail, verdict
 from stockade.training.batch import Batch
 from stockade.training.objectives.one_step import Standard
 
@@ -28,21 +28,19 @@ class BinaryDetector:
     """A small network tells attacked images from clean ones, by their pixels. Gong, Wang and Ku 2017."""
 
     attack: str = "fgsm+pgd"
-    epochs: int = 5
+    epochs: int = 10
 
     def __post_init__(self) -> None:
         require_positive(self, "epochs")
         attacks_named(self.attack)
 
     def network(self, layout: dict[str, Any], model: Model) -> nn.Module:
-        # The norm after the first layer brings faint noise up to a size that can be learned from.
-        layers = nn.Conv2d(layout["channels"], 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU()
-        return nn.Sequential(*layers, verdict(16, (16, 32)))
+        return nn.Sequential(WithDetail(), verdict(2 * layout["channels"], (16, 32)))
 
     def fit(self, lesson: Lesson) -> State:
         examples, layout = lesson.examples(self.attack, in_8_bits=True), {"channels": lesson.raw.shape[0]}
         data = labelled([examples.clean], examples.attacked)
-        return State(layout, lesson.train(self.network(layout, lesson.model), Binary(), self.epochs, data, rate=0.01))
+        return State(layout, lesson.train(self.network(layout, lesson.model), Binary(), self.epochs, data))
 
     def score(self, pixels: Tensor, context: Context) -> Tensor:
         return context.state.net(pixels)[:, 0]
@@ -95,7 +93,7 @@ class Cascade:
     """
 
     layers: str | None = None
-    epochs: int = 2
+    epochs: int | None = None
     steps: int = 3
     dynamic: bool = True
 
@@ -113,7 +111,9 @@ class Cascade:
         lesson.notes.append(f"It reads {', '.join(layout['layers'])}; layers=a+b names others.")
         bare = lesson.subject.pipeline([], "rough").bare(lesson.pixels)
         objective = _Dynamic(bare=bare, layers=layout["layers"], steps=self.steps, dynamic=self.dynamic)
-        return State(layout, lesson.train(self.network(layout, lesson.model), objective, self.epochs))
+        return State(
+            layout, lesson.train(self.network(layout, lesson.model), objective, self.epochs or lesson.epochs_for(150))
+        )
 
     def score(self, pixels: Tensor, context: Context) -> Tensor:
         return _head_scores(context.state.net, context.model, context.state.layout["layers"], pixels).amax(1)

@@ -18,7 +18,7 @@ from stockade.core.guarded import Context, Pipeline, State
 from stockade.core.images import Images
 from stockade.core.model import Model
 from stockade.core.pooling import Tap
-from stockade.core.problem import Attack, Problem
+from stockade.core.problem import Attack, Problem, indices
 from stockade.core.subject import Subject
 from stockade.core.threats import Threat, per_image
 from stockade.training.course import Course
@@ -27,7 +27,7 @@ from stockade.training.recipe import Recipe
 from stockade.training.roles import Objective
 from stockade.training.speed import Speed
 
-_MOST_ATTACKED = 1500
+_MOST_ATTACKED, _BATCH = 1200, 32
 # A detector should meet both the deepest and the shallowest examples, so these two differ from their defaults.
 _ATTACKS: dict[str, Attack] = {
     "pgd": Pgd(steps=10, stop_early=False),
@@ -45,6 +45,7 @@ class Examples(NamedTuple):
     clean: Tensor
     noisy: Tensor
     attacked: Tensor
+    kinds: Tensor  # which of the attacks made it
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,7 +110,8 @@ class Lesson:
             f"Only {int(kept.sum())} images were right when clean and wrong under attack at {self.threat}, too few to "
             "learn from. Give more images or a larger --eps, and check the model's weights, --mean and --std.",
         )
-        return Examples(*(self.each(self.front.purified, part[kept]) for part in (clean, noisy, points)))
+        clean, noisy, points = (self.each(self.front.purified, part[kept]) for part in (clean, noisy, points))
+        return Examples(clean, noisy, points, indices(kept) % len(makers))
 
     @functools.cached_property
     def sites(self) -> list[Site]:
@@ -144,6 +146,10 @@ class Lesson:
         require(heads, "This guard reads the input of the model's last linear layer, and none was found.")
         return heads[-1]
 
+    def epochs_for(self, steps: int) -> int:
+        """Small networks need a number of steps, whatever the number of images."""
+        return max(round(steps * _BATCH / len(self.raw)), 1)
+
     def train(
         self,
         net: nn.Module,
@@ -156,7 +162,7 @@ class Lesson:
         """On the clean images, or on `data`; with Adam unless `changes` to the recipe say otherwise."""
         pixels, labels = data or (self.pixels, self.labels)
         recipe = Recipe(optimiser="adam", rate=3e-3, schedule="triangle", peak=0.1, weight_decay=0, augment=False)
-        changes = {"epochs": epochs, "batch_size": 32, "ramp": 0} | changes
+        changes = {"epochs": epochs, "batch_size": _BATCH, "ramp": 0} | changes
         course = Course(
             images=Images.of(pixels if pixels.ndim == 4 else pixels[:, :, None, None], labels),
             classes=int(labels.max()) + 1,
@@ -165,7 +171,7 @@ class Lesson:
             device=self.device,
             seed=int(torch.randint(2**62, ())),
             threat=self.threat,
-            speed=Speed(channels_last=True, reshape=isinstance(net, Model)),
+            speed=Speed(channels_last=True, reshape=any(isinstance(part, Model) for part in net.modules())),
             prepared=prepared or {},
         )
         fit(net.to(self.device).requires_grad_(), course, "Training the guard")

@@ -1,6 +1,6 @@
 """Guards that change the classifier itself, or bring fine-tuned copies of it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from stockade.core.borrowing import copy_of
 from stockade.core.classifier import with_gradient_of
 from stockade.core.errors import InputError, first_line, require, require_positive
+from stockade.core.features import rewriting
 from stockade.core.guarded import Context, State
 from stockade.core.heads import find_heads, resize_heads
 from stockade.core.model import Model
@@ -119,19 +120,34 @@ class RandomEnsemble(_Retrained):
         return torch.cat(answers)[torch.cat(groups).argsort()]
 
 
-class Encoding(nn.Module):
-    def __init__(self, levels: int) -> None:
+def thermometer_bits(pixels: Tensor, levels: int) -> Tensor:
+    """N x C x levels x H x W. The gradient is that of the ramp whose floor is the bit."""
+    ramps = pixels[:, :, None] * levels - torch.arange(levels, device=pixels.device).view(-1, 1, 1)
+    if not ramps.requires_grad:
+        return ramps.ge_(1)
+    return with_gradient_of((ramps >= 1).float(), ramps.clamp(0, 1))
+
+
+class _ReadingBits(nn.Module):
+    """A model whose first convolution takes the bits. Its old weights read their mean, which is the value rounded
+    down, and new ones that start at 0 read each bit. So any normalisation inside the network can stay."""
+
+    def __init__(self, model: Model, levels: int) -> None:
         super().__init__()
-        self.levels = levels
+        self.model, self.levels = copy_of(model), levels
+        first = self._first()
+        require(first is not None, "thermometer needs a network that begins with a convolution.")
+        geometry = first.kernel_size, first.stride, first.padding, first.dilation
+        self.extra = nn.Conv2d(first.in_channels * levels, first.out_channels, *geometry, bias=False)
+        nn.init.zeros_(self.extra.weight)
+
+    def _first(self) -> Any:
+        return next((layer for layer in self.model.modules() if isinstance(layer, nn.Conv2d)), None)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        """Its gradient is that of the ramp whose floor is the bit."""
-        marks = torch.arange(1, self.levels + 1, device=pixels.device).view(-1, 1, 1)
-        scaled = pixels[:, :, None] * self.levels
-        bits = (scaled.detach() - (marks - 1)).clamp_(0, 1).floor_()
-        return with_gradient_of(bits, (scaled - (marks - 1)).clamp(0, 1) if pixels.requires_grad else bits).flatten(
-            1, 2
-        )
+        bits = thermometer_bits(pixels, self.levels)
+        with rewriting({self._first(): lambda maps: maps + self.extra(bits.flatten(1, 2) - 0.5)}):
+            return self.model(bits.mean(2))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -147,20 +163,8 @@ class Thermometer(_Retrained):
         super().__post_init__()
         require(2 <= self.levels <= 256, f"thermometer: levels must lie between 2 and 256, not {self.levels}.")
 
-    def network(self, layout: dict[str, Any], model: Model) -> Model:
-        """At first it computes what the model does on the image rounded down, since a value is its bits' mean."""
-        network = copy_of(model.network)
-        first = next((layer for layer in network.modules() if isinstance(layer, nn.Conv2d)), None)
-        require(first is not None and first.groups == 1, "thermometer needs a network that begins with a convolution.")
-        assert first is not None
-        first.weight = nn.Parameter(first.weight.detach().repeat_interleave(self.levels, 1) / self.levels)
-        first.in_channels *= self.levels
-        repeated: dict[str, Any] = {
-            name: tuple(value for value in values for _ in range(self.levels))
-            for name in ("mean", "std")
-            if len(values := getattr(model.card, name) or ()) > 1
-        }
-        return Model(nn.Sequential(Encoding(self.levels), Model(network, replace(model.card, **repeated))))
+    def network(self, layout: dict[str, Any], model: Model) -> nn.Module:
+        return _ReadingBits(model, self.levels)
 
     def fit(self, lesson: Lesson) -> State:
         self.check(lesson)
@@ -168,7 +172,9 @@ class Thermometer(_Retrained):
         try:
             net(lesson.pixels[:2])
         except (RuntimeError, ValueError) as error:
-            raise InputError(f"thermometer: the network takes no further channels ({first_line(error)}).") from error
+            raise InputError(
+                f"thermometer: its first convolution must read the image itself ({first_line(error)})."
+            ) from error
         return State(net=lesson.train(net, Standard(), self.epochs, rate=0.002, **_FINE_TUNING))
 
     def classify(self, pixels: Tensor, context: Context) -> Tensor:
@@ -182,6 +188,7 @@ class ExtraClass(_Retrained):
     The score is that class's logit less the best of the others. Grosse et al. 2017.
     """
 
+    epochs: int = 4
     attack: str = "fgsm+pgd"
 
     def __post_init__(self) -> None:
@@ -200,11 +207,11 @@ class ExtraClass(_Retrained):
         for name in layout["heads"]:
             heads = (one.network.get_submodule(name).parameters() for one in (net, lesson.model))
             for new, old in zip(*heads, strict=True):
-                new.data[:-1] = old.data
+                new.data[:-1], new.data[-1] = old.data, 0
         attacked = lesson.examples(self.attack, in_8_bits=True, most=len(lesson.raw)).attacked
         labels = torch.cat([lesson.labels, lesson.labels.new_full((len(attacked),), lesson.classes)])
         data = torch.cat([lesson.pixels, attacked]), labels
-        return State(layout, lesson.train(net, Standard(), self.epochs, data, rate=0.01, **_FINE_TUNING))
+        return State(layout, lesson.train(net, Standard(), self.epochs, data, rate=0.02, **_FINE_TUNING))
 
     def score(self, pixels: Tensor, context: Context) -> Tensor:
         logits = self._logits(pixels, context)

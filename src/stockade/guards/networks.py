@@ -28,6 +28,13 @@ def perceptron(inputs: int, hidden: int = 128) -> nn.Sequential:
     return nn.Sequential(nn.Flatten(), *layers)
 
 
+class WithDetail(nn.Module):
+    """The pixels, and beside them their finest detail, enlarged. A short run would not find faint noise by itself."""
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return torch.cat([pixels - 0.5, 32 * (pixels - F.avg_pool2d(pixels, 3, 1, 1, count_include_pad=False))], 1)
+
+
 class Autoencoder(nn.Module):
     """Down through `widths`, halving the image each time if `stride` is 2, and up again to pixels in [0, 1]."""
 

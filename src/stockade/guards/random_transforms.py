@@ -90,12 +90,19 @@ class TvMinimisation:
         require(0 < self.keep <= 1, f"tv-minimisation: keep must be above 0 and at most 1, not {self.keep}.")
 
     def purify(self, pixels: Tensor, context: Context) -> Tensor:
-        size, image = 0.35, pixels.detach()
-        pull = 2 * size * (context.uniform(len(image), 1, *image.shape[2:]) < self.keep).float()
-        shrink, anchor = 1 / (1 + pull), pull * image / (1 + pull)
-        down, across = torch.zeros_like(image[:, :, 1:]), torch.zeros_like(image[..., 1:])
-        ahead = image
-        for _ in range(self.steps):
+        """Its gradient is that of a local mean of the kept pixels, which costs far less than the solver's."""
+        kept = (context.uniform(len(pixels), 1, *pixels.shape[2:]) < self.keep).float()
+        solved = self.solved(pixels.detach(), kept, min(self.steps, 40) if context.searching else self.steps)
+        if not pixels.requires_grad:
+            return solved
+        near = F.avg_pool2d(pixels * kept, 3, 1, 1) / F.avg_pool2d(kept, 3, 1, 1).clamp_min(1e-3)
+        return with_gradient_of(solved, near.lerp(pixels, kept / 2))
+
+    def solved(self, image: Tensor, kept: Tensor, steps: int) -> Tensor:
+        size, ahead = 0.35, image
+        shrink = 1 / (1 + 2 * size * kept)
+        anchor, down, across = (1 - shrink) * image, torch.zeros_like(image[:, :, 1:]), torch.zeros_like(image[..., 1:])
+        for _ in range(steps):
             down.add_(ahead.diff(dim=2), alpha=size).clamp_(-self.weight, self.weight)
             across.add_(ahead.diff(dim=3), alpha=size).clamp_(-self.weight, self.weight)
             moved = image.clone()
@@ -105,5 +112,4 @@ class TvMinimisation:
             moved[..., :-1].add_(across, alpha=size)
             moved = torch.addcmul(anchor, moved, shrink)
             ahead, image = image.lerp(moved, 2), moved
-        # Dropped pixels have no say, so they get no gradient.
-        return with_gradient_of(image.clamp(0, 1), pixels * (pull > 0), 1 / self.keep)
+        return image.clamp(0, 1)
