@@ -81,7 +81,7 @@ def test_a_researchers_objective_takes_part_only_when_the_call_names_its_file(wr
 
 
 def test_rows_build_on_a_base_and_are_put_to_further_attacks(write, tmp_path):
-    base = '[[base]]\nname = "elder"\ndata = "data.npz"\nmodel = "resnet8"\nepochs = 3\nbatch_size = 16\nmethod = "standard"\n'
+    base = '[[base]]\nname = "elder"\nmethod = "standard"\n' + SHARED
     attacks = '[[attack]]\nname = "All"\nmethod = "pgd"\nnorm = "l2"\neps = 9\n[[attack]]\nmethod = "fgsm"\n'
     file = write(SHARED + base + attacks + '[[run]]\nteacher = "elder"\nmethod = "knowledge-distillation"')
     report = stockade.compare(file, out=tmp_path / "out")

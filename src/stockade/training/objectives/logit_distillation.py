@@ -18,7 +18,7 @@ from stockade.training.batch import Batch, divergence
 from stockade.training.course import Course
 from stockade.training.loop import fit
 from stockade.training.objectives.many_steps import Iterative
-from stockade.training.objectives.one_step import Standard, both
+from stockade.training.objectives.one_step import Standard
 from stockade.training.recipe import Recipe
 
 
@@ -144,7 +144,7 @@ class Rslad(_Adversarial):
 
     def score(self, model: nn.Module, batch: Batch, crafted: tuple[Tensor, Tensor]) -> Tensor:
         points, answers = crafted
-        clean, attacked = (divergence(answers, logits) for logits in both(model, batch.clean, points))
+        clean, attacked = (divergence(answers, model(pixels)) for pixels in (batch.clean, points))
         return ((1 - self.alpha) * clean + self.alpha * attacked).mean()
 
 
@@ -169,7 +169,7 @@ class Iad(_Adversarial):
         teacher = batch.teachers[0]
         if batch.done < self.warm_up:
             return softened(teacher(batch.clean), model(crafted), self.temperature).mean()
-        clean, attacked = both(model, batch.clean, crafted)
+        clean, attacked = model(batch.clean), model(crafted)
         trust = torch.exp(self.beta * pick(teacher(crafted).log_softmax(1), batch.labels))
         taught = softened(teacher(batch.clean), attacked, self.temperature)
         return (taught + (1 - trust) * divergence(clean, attacked)).mean()
