@@ -115,8 +115,8 @@ def activation_maps(
 
     Where the tap is linear they are CAM, sum_c W[k, c] F[c]; elsewhere Grad-CAM, ReLU(sum_c mean(dz_k / dF[c]) F[c]).
     """
-    with torch.set_grad_enabled(not tap.linear):
-        logits, maps, _ = tap.read(model, pixels.detach().requires_grad_(not tap.linear).clone(), forward)
+    with torch.inference_mode(False), torch.set_grad_enabled(not tap.linear):
+        logits, maps, _ = tap.read(model, pixels.detach().clone().requires_grad_(not tap.linear).clone(), forward)
         if isinstance(classes, int):
             classes = logits.topk(min(classes, logits.shape[1])).indices
         if tap.linear and tap.head is not None:
