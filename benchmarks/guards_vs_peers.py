@@ -5,7 +5,6 @@ import logging
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from types import SimpleNamespace
 
 import torch
 from common import print_row, reference, timed
@@ -27,16 +26,23 @@ def best(work: Callable[[], object]) -> float:
     return min(timings)
 
 
+def wrapped(net: nn.Module, shape: tuple[int, ...], classes: int) -> object:
+    from art.estimators.classification import PyTorchClassifier
+
+    return PyTorchClassifier(net, nn.CrossEntropyLoss(), shape, classes, device_type="cpu")
+
+
 @torch.no_grad()
 def purifiers(pixels: Tensor) -> None:
     from art.defences import preprocessor as art
 
+    pixels = pixels.clamp(0.07, 0.93)  # under NumPy 2, ART's PixelDefend overflows on darker or lighter values
     net, unit = PixelCnn(3, 256), {"clip_values": (0, 1)}
     context = Context(Bare(None, None, 64), State(net=net), pixels.device)
     # ART's PixelDefend makes one pass over the unchanged image. Ours conditions on the purified pixels.
-    lent = SimpleNamespace(get_activations=lambda x, **_: net(torch.from_numpy(x).movedim(3, 1)).numpy())
-    cnn = art.PixelDefend(eps=16)
-    cnn.pixel_cnn = lent
+    lent = wrapped(net, pixels.shape[1:], 256)
+    lent.get_activations = lambda x, **_: net(torch.from_numpy(x).movedim(3, 1)).softmax(4).numpy()
+    cnn = art.PixelDefend(eps=16, pixel_cnn=lent)
     peers = {
         "jpeg": (art.JpegCompression(quality=75, **unit), None),
         "bit-depth": (art.FeatureSqueezing(bit_depth=5, **unit), None),
@@ -58,10 +64,6 @@ def purifiers(pixels: Tensor) -> None:
 def detectors(model: nn.Module, data: tuple[Tensor, Tensor]) -> None:
     """ART's detectors run a network that the user brings, so they get ours."""
     from art.defences.detector.evasion import BinaryActivationDetector, BinaryInputDetector
-    from art.estimators.classification import PyTorchClassifier
-
-    def wrapped(net: nn.Module, shape: tuple[int, ...], classes: int) -> PyTorchClassifier:
-        return PyTorchClassifier(net, nn.CrossEntropyLoss(), shape, classes, device_type="cpu")
 
     pixels, array = data[0][:512], data[0][:512].numpy()
     for name in ("binary-detector:epochs=1", "cascade:epochs=1"):

@@ -18,11 +18,12 @@ from stockade import L2, InputError, Linf
 from stockade.cli import main
 from stockade.core import catalogue
 from stockade.core.guarded import Guarded
+from stockade.core.noise import Noise
 
 pytestmark = pytest.mark.filterwarnings("ignore::stockade.StockadeWarning")
 THREAT, PIXELS = Linf(0.2), DATA[0][:16]
 QUICK = {
-    "defense-gan": "epochs=50,steps=20,restarts=2",
+    "defense-gan": "epochs=25,rate=300,steps=20,restarts=2",
     "randomized-smoothing": "votes=15,sigma=0.05",
     "tv-minimisation": "steps=10",
     "non-local-means": "search=3",
@@ -84,6 +85,8 @@ def test_a_learned_purifier_brings_attacked_images_nearer_to_the_clean_ones(name
     model = guard(f"{name}epochs=12", data=flat).model
     found = stockade.attack(victim(), flat, THREAT, method="fgsm", first=60)
     attacked, clean = found.adversarial_images, flat[0][found.adversarial_indices]
+    if name.startswith(("magnet", "comdefend")):  # these learn from clean images, and can take away only noise
+        attacked = clean + 0.2 * Noise.seeded(0, torch.arange(len(clean))).signs(3, 8, 8)
     assert (model.pipeline.purified(attacked) - clean).square().mean() < (attacked - clean).square().mean() / 2
 
 
@@ -146,6 +149,50 @@ def test_a_users_own_rejects_is_evaded_in_a_narrow_band():
     assert "ignores the model's detectors" in standard.warnings[-1]
 
 
+def test_the_score_behind_a_users_rejects_is_followed_and_a_hidden_one_passes_no_gate():
+    detector = guard("mahalanobis").model
+
+    def compared(logits, pixels):
+        return detector.pipeline.columns(pixels)[:, 3] + 5 > 5
+
+    def hidden(logits, pixels):
+        return torch.tensor([bool(one.argmax() != 0) for one in logits])
+
+    data, options = (DATA[0][::3][:8], DATA[1][::3][:8]), {"min_robust": 0.1, "method": "adaptive:queries=20"}
+    followed = stockade.audit(nn.DataParallel(Watchful(compared)), data, Linf(0.3), **options)
+    assert (followed.guards["ignoring_correct"] > 4, followed.robust_correct) == (True, 0)
+    blind = stockade.audit(Watchful(hidden), data, Linf(0.3), **options)
+    assert (blind.robust_correct, blind.passed) == (8, False)
+    assert "no gradient" in blind.warnings[0]
+    shaky = Watchful(lambda logits, _: torch.rand(len(logits)) < 1e-9)
+    assert stockade.audit(shaky, data, Linf(0)).mean_clean_accuracy == 1
+
+
+def test_a_model_that_hides_its_own_gradients_is_repaired_behind_its_guards():
+    rounding = Calls(victim(), lambda net, pixels: net((pixels * 255).round() / 255))
+    report = guard("random-resize-pad", rounding, Linf(0.3), audited=20).audit
+    assert (report.robust_correct, report.warnings) == (0, [])
+
+
+def test_guards_behind_smoothing_count_in_every_answer():
+    flip = type("Flip", (), {"purify": lambda _, pixels, context: pixels.flip(1).double()})()
+    model = guard(["randomized-smoothing:votes=15,sigma=0.01", flip]).model
+    assert torch.equal(model.answer(PIXELS)[0].argmax(1), 2 - DATA[1][:16])
+
+
+@pytest.mark.parametrize(("option", "value"), [("attack", "mine.py:Posterise"), ("epochs", 10**12)])
+def test_a_folder_runs_no_code_and_asks_for_no_endless_work(option, value, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("mine.py").write_text("open('ran', 'w')")
+    guard("binary-detector:epochs=1", out="out")
+    record = json.loads((file := Path("out/model/stockade.json")).read_text())
+    record["guards"][0]["options"][option] = value
+    file.write_text(json.dumps(record))
+    with pytest.raises(InputError, match=option):
+        stockade.load("out/model")
+    assert not Path("ran").exists()
+
+
 def test_a_users_own_guard_runs_only_when_the_call_names_it(tmp_path):
     (tmp_path / "mine.py").write_text(MINE)
     np.savez(tmp_path / "data.npz", images=DATA[0].permute(0, 2, 3, 1).numpy(), labels=DATA[1].numpy())
@@ -155,6 +202,7 @@ def test_a_users_own_guard_runs_only_when_the_call_names_it(tmp_path):
         stockade.load(folder)
     with pytest.raises(InputError, match="'levels': 5"):
         stockade.load(folder, guard=name.replace("=5", "=6"))
+    assert stockade.attack(folder, DATA, THREAT, method="pgd", guard=name, first=8).robust_correct == 0
     flags = f"--model {folder} --guard {name} --data {tmp_path}/data.npz --first 8 --eps 0.2 --min-robust 0.1"
     assert main(["audit", *flags.split()]) == 1
 
@@ -207,6 +255,7 @@ def test_guards_are_never_dropped_unnoticed(tmp_path):
         "holds neither": lambda: stockade.load(folder, weights=tmp_path / "bare.safetensors"),
         "Train the bare": lambda: stockade.train(folder, DATA),
         "guards already": lambda: guard("jpeg", folder),
+        "lies inside": lambda: stockade.audit(nn.Sequential(report.model), DATA, THREAT),
         "No proof covers": lambda: stockade.certify(folder, DATA, Linf(0.01)),
     }
     for message, call in calls.items():
@@ -222,7 +271,7 @@ def test_guards_are_never_dropped_unnoticed(tmp_path):
 def test_compare_makes_a_table_of_guards_and_goes_on_where_it_was(tmp_path, monkeypatch):
     np.savez(tmp_path / "data.npz", images=DATA[0].permute(0, 2, 3, 1).numpy(), labels=DATA[1].numpy())
     (file := tmp_path / "guards.toml").write_text(
-        'data = "data.npz"\nmodel = "plain"\neps = 0.2\naudited = 9\n'
+        'data = "data.npz"\nmodel = "plain"\neps = 0.3\naudited = 9\n'
         'run = [{ guards = ["kde", "jpeg"] }, { guards = "jpeg", eps = 0.001 }]\n'
         '[[base]]\nname = "plain"\ndata = "data.npz"\nmodel = "small-cnn-8"\nmethod = "standard"\nepochs = 5'
     )

@@ -81,11 +81,17 @@ def adaptive_checks(signs: Signs) -> list[Check]:
 
 def is_groundless(signs: Signs, survivors: int) -> bool:
     """Whether most images held only because the search had nothing to climb."""
-    return 2 * signs.flat > survivors > 0
+    return 2 * (signs.flat + signs.outlasted_blind) > survivors > 0
 
 
 def adaptive_warnings(signs: Signs, survivors: int) -> list[str]:
     remedy = "Audit the network without the stage that hides them, or name that network with --transfer-from."
+    if signs.outlasted_blind and survivors:
+        gate = " and passes no gate" * is_groundless(signs, survivors)
+        return [
+            f"Some images held behind a guard that gives no gradient, so the figure may be far too high{gate}. "
+            "Write the guard's score in PyTorch, and give it to stockade guard."
+        ]
     if is_groundless(signs, survivors):
         return [
             "No change within the budget moved the scores of most images that held, so this figure says little and "

@@ -31,6 +31,7 @@ class Signs:
     blind_wins: int = 0  # broken by AutoAttack's last, gradient-free stage
     broken_ignoring_guards: int = 0  # by an attack on the bare model
     outlasted_guards: int = 0  # the guards held against every adaptive attack
+    outlasted_blind: int = 0  # those of them where a guard gave no gradient
 
 
 @dataclass

@@ -21,9 +21,14 @@ from stockade.auditing.search import Case
 from stockade.core.classifier import Classifier
 from stockade.core.guarded import Context, Guard, Pipeline
 from stockade.core.problem import Problem, indices, pick, without
-from stockade.core.progress import OutOfTime
 
 IGNORING = Pgd(steps=20, stop_early=False)  # the attack that knows the bare model only
+# Where the bare model hides its own gradients; the most thorough first.
+_REPAIRS = {
+    "preprocessing": unmasking.bridged,
+    "detached": unmasking.reconnected,
+    "rounding": unmasking.straight_through,
+}
 _VOTES = 12  # a point for a random model may fail once in this many draws
 
 
@@ -53,6 +58,12 @@ class Siege:
         self.problem = Evasion(**vars(case.problem), classes=self.classes)
         self.slow = any(getattr(guard.method, "slow", False) for guard in self.guards)
         self.changes_answers = self._any("purify") or self._any("classify")
+        # Their columns. A guard that only abstains, with a threshold of its own, is beaten by a confident answer.
+        scoring = [guard for guard in self.guards if guard.has("score")]
+        self.detectors = [
+            at for at, guard in enumerate(scoring) if not (guard.has("threshold") and guard.has("classify"))
+        ]
+        self.blind = False
         self.open = torch.ones_like(case.found.solved)  # the rows that are worth attacking
         # A random model's own noise dwarfs the tuned copy's rounding.
         real = self.bare.pipeline(self.guards, "tuned" if self.random else "original")
@@ -62,6 +73,8 @@ class Siege:
         """`search` is the audit of an unguarded model."""
         case = self.case
         self._transfer(search)
+        for repair in [name for name in _REPAIRS if name in case.log.signs.repairs][:1]:
+            self.bare = replace(self.bare, tuned=_REPAIRS[repair](self.bare.tuned))
         for number, guard in enumerate(self.guards):
             if guard.has("propose"):
                 self._try("Reparameterisation: search among the guard's own images", self._proposer(number, guard))
@@ -70,7 +83,9 @@ class Siege:
         for number in range(5 * self.patience):
             standing = len(self.rows)
             # A few survivors are cheap to pursue, and they are the whole figure.
-            if not standing or (dry >= self.patience + (number < 3) and standing > len(case.problem) / 8):
+            if not standing or (
+                dry >= self.patience + (number < (5 if self.detectors else 3)) and standing > len(case.problem) / 8
+            ):
                 break
             self._round(number, identities[number % len(identities)])
             if self.random and number and len(self.rows):
@@ -78,6 +93,7 @@ class Siege:
             dry = dry + 1 if len(self.rows) == standing else 0
         self._square()
         case.log.signs.outlasted_guards += len(self.rows)
+        case.log.signs.outlasted_blind += len(self.rows) * self.blind
 
     @property
     def rows(self) -> Tensor:
@@ -119,15 +135,14 @@ class Siege:
         pipeline = self.bare.pipeline(self.guards if guards is None else guards, "rough" if rough else "tuned")
         return replace(pipeline, searching=True, identity=identity)
 
-    def _view(self, forward: Callable[[Tensor], Tensor], identity: bool) -> Classifier:
-        view = replace(self.truth, forward=forward, batch_size=max(self.truth.batch_size // (4 if self.slow else 1), 1))
-        return unmasking.bridged(view) if identity and not self.changes_answers else view
+    def _view(self, forward: Callable[[Tensor], Tensor]) -> Classifier:
+        return replace(self.truth, forward=forward, batch_size=max(self.truth.batch_size // (4 if self.slow else 1), 1))
 
     def _usable(self, view: Classifier, loss: Loss) -> bool:
         """Whether there is a gradient. A user's own guard may have none, or fail when asked for one."""
         try:
             return bool(view.slope(self.nearest[self.rows[:4]], loss).gradient.any())
-        except OutOfTime:
+        except torch.OutOfMemoryError:
             raise
         except (RuntimeError, TypeError):
             return False
@@ -135,14 +150,18 @@ class Siege:
     def _rank_views(self) -> list[bool]:
         """Whether to take purifiers for the identity on the way back: the choice that gains more comes first."""
         problem, gains = self.case.problem[self.rows[:8]], {}
-        for identity in (False, True) if self._any("purify") or self.case.log.signs.repairs else (False,):
-            view = self._view(self._pipeline(identity).logits, identity)
+        for identity in (False, True) if self.changes_answers else (False,):
+            view = self._view(self._pipeline(identity).logits)
             if self._usable(view, Loss(lambda logits: logits[:, 0] - logits[:, 1], ())):
                 climb = Climb(name="", steps=5, start="clean", momentum=0.5)
                 gains[identity] = (
                     problem.margin(view(climb.follow(view, problem, losses.margin(problem)))).mean().item()
                 )
-        return sorted(gains, key=lambda identity: -gains[identity]) or [True]
+        identities = sorted(gains, key=lambda identity: -gains[identity]) or [True]
+        joint = self._view(self._pipeline(identities[0], rough=False).columns)
+        alarms = [Loss(lambda columns, at=at: columns[:, self.classes + at], ()) for at in self.detectors]
+        self.blind = not gains or not all(self._usable(joint, alarm) for alarm in alarms)
+        return identities
 
     def _round(self, number: int, identity: bool) -> None:
         """Each round takes more steps and draws, and aims at another wrong class."""
@@ -153,14 +172,15 @@ class Siege:
         rivals, labels = rivals[:, number % rivals.shape[1]], self.problem.labels
 
         def pursue(name: str, forward: Callable[[Tensor], Tensor], loss: Loss, **changes: object) -> None:
-            view = averaged(self._view(forward, identity), draws)
+            view = averaged(self._view(forward), draws)
             if len(self.rows) and self._usable(view, loss[self.rows[:4]]):
-                self._pursue(replace(climb, name=name, **changes), view, loss, forward == exact.columns)  # type: ignore[arg-type]
+                self._pursue(replace(climb, name=name, **changes), view, loss, forward == exact.columns, share)  # type: ignore[arg-type]
 
         exact = self._pipeline(identity, rough=False)
+        share = (1, 1, 0.5, 0.25, 1)[number % 5] if self.detectors else 1  # of the budget; less is harder to detect
         through = "as the identity (BPDA)" if identity else "by their own or stand-in gradients"
         over_draws = ", averaged over draws (EOT)" * self.random
-        if not self._any("score"):
+        if not self.detectors:
             loss = Loss(_capped_margin, (labels, rivals))
             pursue(f"Steps through the guards {through}{over_draws}", pipeline.logits, loss)
             pursue("The same, from the best points", pipeline.logits, loss, start="best", size=0.3, softness=0.1)
@@ -217,7 +237,7 @@ class Siege:
         labels, clean = self.problem.labels[:256], self.problem.clean[:256]
         if len(labels.unique()) < 2 or not len(self.rows):
             return None
-        traces = self._view(lambda pixels: self._traces(pipeline, pixels), False)(clean)
+        traces = self._view(lambda pixels: self._traces(pipeline, pixels))(clean)
         gaps = torch.cdist(self.bare.tuned(self.nearest), self.bare.tuned(clean))
         gaps = gaps.masked_fill(self.problem.labels[:, None] == labels, torch.inf)
         chosen = gaps.argsort(1).gather(1, (number % gaps.isfinite().sum(1))[:, None])[:, 0]
@@ -225,7 +245,7 @@ class Siege:
 
     def _bisect(self, pipeline: Pipeline) -> None:
         """Some detectors reject what lies deep in the wrong class, and others what lies on the boundary."""
-        view, problem = self._view(pipeline.logits, False), self.case.problem
+        view, problem = self._view(pipeline.logits), self.case.problem
         far = torch.where((self.case.found.loss > -torch.inf).view(-1, 1, 1, 1), self.case.found.point, self.nearest)
         near = far.clone()
         for rows in self.case.blocks(self.rows):
@@ -236,7 +256,7 @@ class Siege:
             self._try(name, lambda rows, depth=depth: near[rows].lerp(far[rows], depth))  # type: ignore[misc]
 
     def _square(self) -> None:
-        """On the images nearest to breaking, and then on all with more queries for as long as any breaks."""
+        """On the images nearest to breaking, then on all with more queries, if any breaks or gradients are lacking."""
         case, budget = self.case, self.queries // (50 if self.slow or self.random else 1)
         rows = self.rows[case.found.loss[self.rows].argsort(descending=True, stable=True)[: case.handful]]
         for queries in (budget // 20, budget // 5, budget):
@@ -246,7 +266,7 @@ class Siege:
                 return square.search(self.truth, self.problem[rows], case.found.point[rows])[0]
 
             self._try("Gradient-free search (Square)", search, rows)
-            if len(rows := self.rows) == standing:
+            if len(rows := self.rows) == standing and not self.blind:
                 return
 
     def _try(self, name: str, points: Callable[[Tensor], Tensor], rows: Tensor | None = None) -> None:
@@ -256,11 +276,12 @@ class Siege:
 
         self.case.attempt(name, self.rows if rows is None else rows, search)
 
-    def _pursue(self, climb: Climb, view: Classifier, loss: Loss, sees_detectors: bool) -> None:
+    def _pursue(self, climb: Climb, view: Classifier, loss: Loss, sees_detectors: bool, share: float) -> None:
         every = 10 if self.slow or self.random else 4
 
         def search(rows: Tensor) -> Found:
             problem, best = self.problem[rows], Found.nothing(self.problem.clean[rows])
+            problem = replace(problem, threat=type(problem.threat)(share * problem.threat.eps))
 
             def until(walk: Walk, going: Tensor) -> Tensor:
                 if walk.step % every == every - 1:

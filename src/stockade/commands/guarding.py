@@ -40,7 +40,7 @@ from stockade.core.statistics import wilson_interval
 from stockade.core.subject import Subject
 from stockade.core.threats import Linf, Threat
 from stockade.files.folder import save_model
-from stockade.guards.fitting import after, check_order, fit_guard, is_calibrated, resolve_guard
+from stockade.guards.fitting import after, check_stack, fit_guard, is_calibrated, resolve_guard
 from stockade.guards.lesson import Lesson
 from stockade.reports.guarding import GuardReport
 from stockade.reports.robustness import percent
@@ -161,7 +161,7 @@ def guard(
 
 
 def check_guarding(methods: Sequence[object], threat: Threat | None, false_alarms: float, audited: int | None) -> None:
-    check_order(methods)
+    check_stack(methods)
     if threat is not None:
         check_threat(threat, ("linf", "l2"), "guard")
     require(

@@ -14,6 +14,7 @@ from stockade.core.classifier import with_gradient_of
 from stockade.core.features import capturing
 from stockade.core.model import Card, Model, digest_of
 from stockade.core.outputs import Forward, Readout
+from stockade.core.verdicts import OwnVerdict
 
 
 @dataclass(eq=False)
@@ -108,7 +109,7 @@ class Guard(nn.Module):
 
     def score(self, pixels: Tensor, context: Context) -> Tensor:
         """Higher is more suspect, and no score at all most of all."""
-        return self.method.score(pixels, context).float().reshape(len(pixels)).nan_to_num(1e30, 1e30, -1e30)
+        return self.method.score(pixels, context).to(pixels).reshape(len(pixels)).nan_to_num(1e30, 1e30, -1e30)
 
     def excess(self, pixels: Tensor, context: Context) -> Tensor:
         """Above 0, the image is rejected."""
@@ -126,7 +127,7 @@ class Pipeline:
     forward: Forward
     module: nn.Module
     searching: bool = False
-    identity: bool = False  # on the backward pass, purifiers do nothing
+    identity: bool = False  # on the backward pass, the guards change nothing
     drawn: Callable[[], object] = lambda: None
 
     def bare(self, pixels: Tensor) -> Bare:
@@ -140,11 +141,11 @@ class Pipeline:
         bare, readings = self.bare(pixels), []
         for number, guard in enumerate(self.guards):
             context = Context(bare, guard.state, pixels.device, searching=self.searching, drawn=self.drawn)
+            context.rest = replace(self, guards=self.guards[number + 1 :]).logits
             if verb is not None and guard.has(verb):
                 readings.append(read(guard, pixels, context))
             if guard.has("classify"):  # no detector comes after one of these
-                context.rest = replace(self, guards=self.guards[number + 1 :]).logits
-                return guard.method.classify(pixels, context), readings
+                return self._changed(guard.method.classify, pixels, context, context.behind), readings
             if guard.has("purify"):
                 bare = self.bare(pixels := self._purified(guard, pixels, context))
         return bare(pixels), readings
@@ -177,23 +178,17 @@ class Pipeline:
         return pixels
 
     def _purified(self, guard: Guard, pixels: Tensor, context: Context) -> Tensor:
-        if not guard.has("purify"):
-            return pixels
+        return self._changed(guard.method.purify, pixels, context, torch.clone) if guard.has("purify") else pixels
+
+    def _changed(
+        self, verb: Callable[[Tensor, Context], Tensor], pixels: Tensor, context: Context, plain: Forward
+    ) -> Tensor:
+        """`plain` is what happens without the guard."""
         if not (self.identity and pixels.requires_grad):
-            return guard.method.purify(pixels, context)
+            return verb(pixels, context).to(pixels)
         with torch.no_grad():
-            purified = guard.method.purify(pixels.detach(), context)
-        return with_gradient_of(purified, pixels)
-
-
-@dataclass(frozen=True)
-class _OwnVerdict:
-    """A network's own `rejects`, as a detector that tells only yes or no."""
-
-    rejects: Callable[[Tensor], Tensor]
-
-    def score(self, pixels: Tensor, context: Context) -> Tensor:
-        return self.rejects(pixels.detach()).float() * 2 - 1
+            result = verb(pixels.detach(), context).to(pixels)
+        return with_gradient_of(result, plain(pixels))
 
 
 class Guarded(Model):
@@ -221,7 +216,7 @@ class Guarded(Model):
     @property
     def stages(self) -> list[Guard]:
         own = hasattr(self.network, "rejects")
-        return [*([Guard(_OwnVerdict(super().rejects), State(), {"id": "rejects"})] if own else []), *self.guards]
+        return [*([Guard(OwnVerdict(super().rejects), State(), {"id": "rejects"})] if own else []), *self.guards]
 
     @property
     def pipeline(self) -> Pipeline:

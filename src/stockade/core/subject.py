@@ -50,7 +50,19 @@ class Subject:
         if isinstance(module, Guarded):
             options: dict[str, Any] = {"outputs": module.readout.kind, "batch_size": batch_size, "tuning": tuning}
             subject = cls.prepare(module.unguarded(), images, device, **options)
+            require(
+                subject.judge.readout.outputs == module.readout.outputs,
+                "The guards were made for a model with other outputs. Copy the folder again.",
+            )
             return (subject.bare or subject)._behind(module.stages, images[:4].pixels(device))
+        require(
+            hasattr(getattr(module, "network", module), "rejects")
+            or not any(
+                guard.has("score") for part in module.modules() if isinstance(part, Guarded) for guard in part.stages
+            ),
+            "A guarded model lies inside this one, where its detectors would be ignored. Give it by itself, or give "
+            "the outer model a rejects method.",
+        )
         passes = Passes()
         pair = images[torch.tensor([0, len(images) - 1])].pixels(device)
         with counting(module, passes):
@@ -75,7 +87,10 @@ class Subject:
         tuned, levers, twins = tune(module, anatomy, original, read, probe) if tuning else (original, (), {})
         judge = Judge(wrap(module), readout, original.batch_size, passes, original.random)
         surrogates = tuple(map(wrap, module.surrogates())) if isinstance(module, Model) else ()
-        modules = {"original": module, "tuned": module, "rough": twins.get("tuned", module)} | twins
+        modules = {
+            "original": module,
+            "tuned": module,
+        } | twins
         subject = cls(judge, original, tuned, levers, gradient_error, surrogates, modules, anatomy.folds)
         if isinstance(module, Model) and hasattr(module.network, "rejects"):
             return subject._behind(Guarded(module.network, module.card, module.edits, (), readout).stages, probe)
@@ -83,20 +98,31 @@ class Subject:
 
     def pipeline(self, guards: Sequence[Guard], form: Literal["original", "tuned", "rough"]) -> Pipeline:
         model = {"original": self.original, "tuned": self.tuned, "rough": self.tuned.rough}[form]
-        return Pipeline(guards, model.forward, self.modules[form])
+        return Pipeline(guards, model.forward, self.modules["tuned" if model is self.tuned else form])
 
     def _behind(self, guards: Sequence[Guard], probe: Tensor) -> "Subject":
         """This model behind guards. Only the bare part is tuned, and the judge runs that too as it is."""
         real, draws = self.pipeline(guards, "original"), list[object]()
+        state = random_state(probe.device)
         with torch.no_grad():
             replace(real, drawn=lambda: draws.append(1)).columns(probe)
         columns = replace(self.original, forward=lambda pixels: real.columns(pixels).clamp(-100, 100))
-        random = bool(draws) or _is_random(columns, probe.repeat(2, 1, 1, 1) if len(probe) == 1 else probe)
-        original = replace(self.original, forward=real.logits, random=random)
+        # Clean images seldom change a verdict, so any draw at all counts.
+        random = bool(draws) or random_state(probe.device) != state or _is_random(columns, probe.repeat(2, 1, 1, 1))
+        try:
+            identity = False
+            real.logits(probe[:2].clone().requires_grad_())
+        except (RuntimeError, TypeError):  # a user's own guard that leaves PyTorch
+            identity = True
+
+        def logits(form: Literal["original", "tuned", "rough"]) -> Forward:
+            return replace(self.pipeline(guards, form), identity=identity).logits
+
+        original = replace(self.original, forward=logits("original"), random=random)
         if any(guard.has("score") for guard in guards):
             original = replace(original, rejects=lambda pixels: (real.answer(pixels)[1] > 0).any(1))
-        rough = self.pipeline(guards, "rough").logits if self.tuned.rough_forward else None
-        tuned = replace(original, forward=self.pipeline(guards, "tuned").logits, rough_forward=rough)
+        rough = logits("rough") if self.tuned.rough_forward else None
+        tuned = replace(original, forward=logits("tuned"), rough_forward=rough)
         readout = Readout("logits", self.judge.readout.classes)
         judge = replace(self.judge, forward=real.columns, readout=readout, random=random, guarded=True)
         return replace(self, judge=judge, original=original, tuned=tuned, surrogates=(), guards=guards, bare=self)

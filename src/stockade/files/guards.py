@@ -11,7 +11,7 @@ from stockade.core.errors import InputError, first_line, require
 from stockade.core.guarded import Guard, Guarded, State
 from stockade.core.model import Model
 from stockade.core.outputs import Readout
-from stockade.guards.fitting import ROLES, check_order, plain_options, resolve_guard
+from stockade.guards.fitting import ROLES, check_stack, plain_options, resolve_guard
 
 
 def restore_guards(
@@ -35,7 +35,7 @@ def restore_guards(
     except (TypeError, KeyError, IndexError, ValueError, RuntimeError) as error:
         raise InputError(f"The model's guards are not usable ({first_line(error)}). Copy the folder again.") from error
     stack: list[Any] = list(guards.requires_grad_(False))
-    check_order([guard.method for guard in stack])
+    check_stack([guard.method for guard in stack])
     return Guarded(model.network, model.card, model.edits, stack, readout)
 
 

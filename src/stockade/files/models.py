@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from stockade import zoo
+from stockade.core.borrowing import unwrapped
 from stockade.core.errors import InputError, first_line, require
 from stockade.core.guarded import Guarded
 from stockade.core.heads import resize_heads
@@ -74,6 +75,7 @@ def load(
     """
     given = {"mean": per_channel("mean", mean), "std": per_channel("std", std)}
     if isinstance(model, nn.Module) and weights is None:
+        model = unwrapped(model) if hasattr(unwrapped(model), "rejects") else model  # a wrapper would hide it
         loaded = model if isinstance(model, Model) else Model(model)
     else:
         devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)

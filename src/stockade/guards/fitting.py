@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from stockade.core import catalogue
-from stockade.core.borrowing import reseed
+from stockade.core.borrowing import copy_of, reseed
 from stockade.core.errors import InputError, first_line, require
 from stockade.core.guarded import Context, Guard, State
 from stockade.core.images import Images
@@ -17,11 +17,12 @@ from stockade.core.progress import progress
 from stockade.guards.lesson import Lesson
 
 ROLES = "detector or purifier"
+_MOST = 10_000  # of any count, such as steps or draws, so that no folder can ask for endless work
 _VERBS = ("purify", "score", "classify", "p_value")
 
 
 def resolve_guard(method: object) -> Any:
-    made = catalogue.resolve(method, ROLES, object)
+    made = catalogue.resolve(copy_of(method).eval() if isinstance(method, nn.Module) else method, ROLES, object)
     require(
         any(hasattr(made, verb) for verb in _VERBS),
         f"{method!r} is no guard. Give an id, or an object that has one of: {', '.join(_VERBS)}.",
@@ -32,13 +33,17 @@ def resolve_guard(method: object) -> Any:
 def plain_options(method: object) -> dict[str, Any]:
     """Those that JSON can hold."""
     options = catalogue.options_of(method) or getattr(method, "__dict__", {})
-    return {name: value for name, value in options.items() if isinstance(value, int | float | str | None)}
+    plain = {name: value for name, value in options.items() if isinstance(value, int | float | str | None)}
+    return {name: value for name, value in plain.items() if name != "training" and not name.startswith("_")}
 
 
-def check_order(methods: Sequence[Any]) -> None:
+def check_stack(methods: Sequence[Any]) -> None:
     require(len(methods) <= 16, f"A model takes at most 16 guards, not {len(methods)}.")
     for number, method in enumerate(methods):
         name = catalogue.id_of(method)
+        for option, value in plain_options(method).items() if name in catalogue.CATALOGUE else ():
+            fits = option == "samples" or not isinstance(value, int) or value <= _MOST
+            require(fits, f"{name}: {option} can be at most {_MOST:,}, not {value}.")
         for later in methods[number + 1 :] if hasattr(method, "classify") else ():
             other = catalogue.id_of(later)
             require(not getattr(method, "last", False), f"{name} has networks of its own, so no guard can follow it.")

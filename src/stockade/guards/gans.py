@@ -59,7 +59,8 @@ def _trained(generator: nn.Module, losses: Losses, lesson: Lesson, epochs: int) 
 class ApeGan:
     """An encoder-decoder learns to turn FGSM examples back into clean images that a critic takes for real.
 
-    Its loss is fidelity * MSE(G(x'), x) - realism * log D(G(x')). Shen et al. 2017.
+    Its loss is fidelity * MSE(G(x'), x) - realism * log D(G(x')). The authors' realism of 0.02 is for
+    long runs. Shen et al. 2017.
     """
 
     epochs: int | None = None

@@ -36,6 +36,11 @@ _ATTACKS: dict[str, Attack] = {
 
 
 def attacks_named(names: str) -> list[Attack]:
+    """Ids only: a model folder holds these names, and a folder never makes code run."""
+    known = catalogue.ids("attack")
+    require(
+        set(names.split("+")) <= set(known), f"attack takes ids joined by +, from: {', '.join(known)}. Not {names!r}."
+    )
     return [_ATTACKS.get(name) or catalogue.resolve(name, "attack", Attack) for name in names.split("+")]
 
 

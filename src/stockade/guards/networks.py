@@ -32,6 +32,7 @@ class WithDetail(nn.Module):
     """The pixels, and beside them their finest detail, enlarged. A short run would not find faint noise by itself."""
 
     def forward(self, pixels: Tensor) -> Tensor:
+        pixels = pixels.contiguous(memory_format=torch.channels_last)  # which the layers after it then keep
         return torch.cat([pixels - 0.5, 32 * (pixels - F.avg_pool2d(pixels, 3, 1, 1, count_include_pad=False))], 1)
 
 
