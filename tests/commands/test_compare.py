@@ -85,7 +85,7 @@ def test_rows_build_on_a_base_and_are_put_to_further_attacks(write, tmp_path):
     attacks = '[[attack]]\nname = "All"\nmethod = "pgd"\nnorm = "l2"\neps = 9\n[[attack]]\nmethod = "fgsm"\n'
     file = write(SHARED + base + attacks + '[[run]]\nteacher = "elder"\nmethod = "knowledge-distillation"')
     report = stockade.compare(file, out=tmp_path / "out")
-    (elder,), (student,) = ((tmp_path / "out").glob(f"runs/{start}*") for start in ("standard", "knowledge"))
+    (elder,), (student,) = ((tmp_path / "out").glob(f"runs/{start}*") for start in ("base", "knowledge"))
     taught_by = json.loads((student / "report.json").read_text())["settings"]["teacher_sha256"]
     assert taught_by == [stockade.load(elder / "model").digest()]
     assert report.rows[0]["attacks"] == {"All": 0, "fgsm": pytest.approx(1, abs=0.1)}
@@ -111,6 +111,7 @@ def test_a_row_that_fails_is_shown_as_failed(write):
         (SHARED + ROWS + '[[run]]\nmethod = "trdes"', "Run 3.*trades"),
         (SHARED + ROWS + '[[run]]\nmethod = "standard"', "Two rows"),
         (SHARED + ROWS + 'teacher = "mine.py:Mine"', "--trust"),
+        (SHARED + ROWS + 'model = "eldr"', "no model 'eldr'"),
         (SHARED + ROWS + '[[base]]\nname = "first"', "base 1 needs data"),
         (SHARED + ROWS + '[[attack]]\nmethod = "pgd"\nnorm = "l2"', "Attack pgd.*give an eps"),
         (SHARED + ROWS + '[[attack]]\nmethod = "pgd:step=3"', "no option 'step'"),
@@ -127,7 +128,7 @@ def test_mistakes_are_named_before_any_training(text, message, write, monkeypatc
 def test_the_examples_have_every_method(size):
     folder = Path(__file__).parents[2] / "examples"
     files = [folder / f"{name}{size}.toml" for name in ("methods", "feature-distillation", "logit-distillation")]
-    runs = [run for file in files for run in read_experiment(file).runs]
+    runs = [run for file in files for run in read_experiment(file, [folder.parent / "reference/nets.py"]).runs]
     named = {text.partition(":")[0] for run in runs for text in (run["method"], *run.get("with", ()))}
     roles = ("objective", "training-addon", "model-edit")
     assert named == {entry["id"] for entry in stockade.methods() if entry["role"] in roles}

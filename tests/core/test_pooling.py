@@ -42,6 +42,13 @@ def test_pooling_beside_the_trunk_is_not_taken_for_the_last():
     assert (tap.pooled, tap.linear, tap.read(model, PIXELS).vector.shape) == (False, False, (3, 24))
 
 
+def test_class_scores_and_single_cells_are_passed_over():
+    assert Tap.find(torchvision.models.squeezenet1_1(num_classes=5), PIXELS).shape == (512, 3, 3)
+    model = torchvision.models.resnet18()
+    nn.utils.parametrizations.weight_norm(model.fc)
+    assert [Tap.find(model, PIXELS[..., :32, :32], spatial=one).shape[1] for one in (False, True)] == [1, 2]
+
+
 def test_maps_are_stretched_one_by_one():
     maps = stretched(torch.tensor([[[[1.0, 3]], [[0.7, 0.7]]]]), (1, 4))
     assert maps.flatten(1).tolist() == [[0, 0.25, 0.75, 1, 0, 0, 0, 0]]

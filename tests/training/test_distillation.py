@@ -140,6 +140,22 @@ def test_every_method_learns_from_a_teacher(name, teacher, tmp_path):
     assert teacher.digest() == before
 
 
+def test_a_student_that_starts_as_its_teacher_shares_its_normalisation(teacher):
+    losses = [
+        train(None, teacher=teacher, epochs=1, rate=1e-9, **naming).epochs[-1]["loss"]
+        for naming in ({"mean": 0.5, "std": 0.25}, {"teacher_mean": 0.5, "teacher_std": 0.25})
+    ]
+    assert losses[0] == pytest.approx(losses[1])
+
+
+def test_a_transformer_is_held_by_its_pooled_features_and_not_its_patches():
+    from torchvision.models import VisionTransformer
+
+    report = train(None, None, teacher=VisionTransformer(8, 4, 1, 1, 8, 8, num_classes=3), epochs=1)
+    assert report.settings["method"].startswith("pooled-feature-distillation")
+    assert any("input of the layer heads.head" in note for note in report.notes)
+
+
 def test_a_larger_alpha_keeps_the_student_nearer(teacher):
     def gap(alpha):
         student = train("resnet8", None, method=f"feature-map-distillation:alpha={alpha}", teacher=teacher).model
@@ -178,7 +194,7 @@ def test_a_teacher_from_a_users_file_gets_its_weights_and_normalisation(teacher,
         ({"method": "ard"}, "5 classes, not 3.*feature method"),
         ({"method": "iad", "teacher": [small_cnn()] * 2}, "one --teacher"),
         ({"method": "rslad", "addons": ["class-mask"]}, "weighs features"),
-        ({"method": "feature-map-distillation"}, "student has 16 x 2 x 2 features and the teacher 8 x 2 x 2"),
+        ({"method": "feature-map-distillation"}, "student has 16 x 2 x 2 features and the teacher 8 x 4 x 4"),
         ({"method": "feature-map-distillation:layer=nope"}, "Some that do"),
     ],
 )

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from stockade.commands.inputs import describe, listed
-from stockade.commands.rows import Column, Row, Trial
+from stockade.commands.rows import Column, Row, Trial, check_models
 from stockade.core.errors import InputError, require
 from stockade.core.ranks import current_ranks
 from stockade.core.threats import threat_named
@@ -49,13 +49,15 @@ def compare(
     require(runs, f"{experiment} has no rows. Add a [[run]] with a method.")
 
     # Everything is checked before the first row trains.
-    bases = [Row.checked(base, threat, number) for number, base in enumerate(read.bases, 1)]
+    bases = [Row.checked(base, threat, number, is_base=True) for number, base in enumerate(read.bases, 1)]
     rows = [Row.checked(run, threat, number) for number, run in enumerate(runs, 1)]
     columns = [Column.checked(entry, threat) for entry in read.attacks]
     for kind, group in (("bases", bases), ("rows", rows), ("attacks", columns)):
         names = [one.name for one in group]
         for name in names:
             require(names.count(name) == 1, f"Two {kind} are called {name!r}. Give each a name of its own.")
+    for number, model in enumerate([*bases, *rows]):
+        check_models(model.name, model.settings, [base.name for base in bases[:number]])
     current_ranks().once(lambda: ComparisonReport.check_destination(out, force or resume))
 
     trial, notes, doubts = Trial(device, None if out is None else Path(out), force and not resume), [], []

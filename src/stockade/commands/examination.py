@@ -76,7 +76,9 @@ class Examination:
         """The report, but for what only the command knows. `attack` is None for an audit."""
         subject = self.subject
         self.ranks.require_same({"threat": list(map(str, threats)), "attack": attack, "target": target})
-        tap = cam and Tap.find(self.module, self.images[:1].pixels(self.device).repeat(2, 1, 1, 1), cam.layer)
+        tap = cam and Tap.find(
+            self.module, self.images[:1].pixels(self.device).repeat(2, 1, 1, 1), cam.layer, spatial=True
+        )
         tally, log = evaluate(
             subject, self.images, threats, search, seed=self.seed, device=self.device, ranks=self.ranks, target=target
         )

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from stockade import zoo
 from stockade.commands.auditing import attack, plan_attack
 from stockade.commands.certification import Certificate, certify
 from stockade.commands.training import combine, train
@@ -27,15 +28,25 @@ def _own_threat(settings: dict[str, Any], shared: Threat) -> Threat:
     return threat_named(norm, settings.get("eps", shared.eps))
 
 
+def check_models(name: str, settings: dict[str, Any], bases: Sequence[str]) -> None:
+    """A mistyped base should not wait to be found until the others have trained."""
+    for model in filter(None, (settings.get("model"), *settings.get("teacher", ()))):
+        require(
+            model in bases or zoo.knows(model) or "/" in model or ".py:" in model or Path(model).exists(),
+            f"{name}: there is no model {model!r}. The bases before it are: {', '.join(bases) or 'none'}.",
+        )
+
+
 @dataclass(frozen=True)
 class Row:
     name: str
     plan: Combination
     threat: Threat
     settings: dict[str, Any]  # the other options of `train`
+    is_base: bool = False
 
     @classmethod
-    def checked(cls, run: dict[str, Any], threat: Threat, number: int) -> "Row":
+    def checked(cls, run: dict[str, Any], threat: Threat, number: int, is_base: bool = False) -> "Row":
         method, addons = run.get("method"), run.get("with", ())
         try:
             Recipe(**{item.name: run[item.name] for item in fields(Recipe) if item.name in run})
@@ -51,7 +62,7 @@ class Row:
         parts = method if isinstance(method, str) else catalogue.id_of(plan.objective), *addons
         name = run.get("name") or " + ".join(part.rpartition(".py:")[2] for part in parts)
         rest = {key: value for key, value in run.items() if key not in ("name", "method", "with", "norm", "eps")}
-        return cls(name, plan, threat, rest)
+        return cls(name, plan, threat, rest, is_base)
 
 
 @dataclass(frozen=True)
@@ -125,4 +136,6 @@ class Trial:
         digests = [self.bases[name].digest() for name in named if name in self.bases]
         code = [*map(catalogue.fingerprint, (row.plan.objective, *row.plan.parts))]
         key = repr((settings, code + digests, row.threat))
+        if row.is_base:  # each has data of its own, so only its name tells it from another
+            return f"base-{hashlib.sha256((key + row.name).encode()).hexdigest()[:8]}"
         return f"{catalogue.id_of(row.plan.objective)}-{hashlib.sha256(key.encode()).hexdigest()[:8]}"

@@ -1,19 +1,23 @@
 """Opening the frozen models that a student learns from."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from stockade.commands.inputs import ModelName, describe
+from stockade.commands.inputs import ModelName, Naming, describe
 from stockade.commands.trainee import Trainee, knows_the_task
 from stockade.core.borrowing import copy_of, unwrapped
-from stockade.core.errors import require
+from stockade.core.errors import InputError, require
 from stockade.core.model import Model
 from stockade.core.subject import count_outputs
 from stockade.files.class_names import match_names
 from stockade.training.job import with_logits
+
+_FLAG = r"--teacher-\1"
 
 
 class _Translated(nn.Module):
@@ -30,23 +34,46 @@ class _Translated(nn.Module):
         return logits if self.order is None else logits[:, self.order]
 
 
-def starting_point(student: ModelName | None, teacher: Model) -> ModelName:
-    """Feature distillation starts from the teacher's weights, unless another network is named."""
-    built_in = teacher.card.architecture == {"source": "stockade", "name": student}
-    return teacher if student is None or built_in else student
+def starts_as(student: ModelName | None, teacher: Model, naming: Naming) -> bool:
+    """Feature distillation starts from the teacher's weights, unless another network or other weights are named."""
+    weights = naming.get("weights")
+    require(
+        student is not None or not weights, "--weights are the student's. Give --model too, or use --teacher-weights."
+    )
+    return student is None or (not weights and teacher.card.architecture == {"source": "stockade", "name": student})
 
 
-def frozen(teacher: Model, device: torch.device) -> Model:
-    teacher = copy_of(teacher).to(device).float().eval().requires_grad_(False)
-    teacher.network = unwrapped(teacher.network)
-    return teacher
+def ready(
+    opened: Sequence[Model], for_features: bool, trainee: Trainee, device: torch.device
+) -> tuple[tuple[Model, ...], list[str], list[str]]:
+    """Frozen copies, then notes and warnings."""
+    teachers, notes, doubts = list[Model](), list[str](), list[str]()
+    for given in opened:
+        teacher = copy_of(given).to(device).float().eval().requires_grad_(False)
+        teacher.network = unwrapped(teacher.network)
+        own = (note for note in given.card.notes if note not in trainee.notes)
+        notes += [f"Teacher: {re.sub('--(weights|mean|std)', _FLAG, note)}" for note in own]
+        if for_features:
+            _count_classes(teacher, trainee.images[:2].pixels(device))
+        else:
+            teacher, more_notes, more_doubts = _for_answers(teacher, trainee, device)
+            notes, doubts = notes + more_notes, doubts + more_doubts
+        teachers.append(teacher)
+    return tuple(teachers), notes, doubts
 
 
-def for_answers(teacher: Model, trainee: Trainee, device: torch.device) -> tuple[Model, list[str], list[str]]:
+def _count_classes(teacher: nn.Module, probe: Tensor) -> int:
+    try:
+        return max(count_outputs(teacher, probe), 2)
+    except InputError as error:
+        raise InputError(f"Teacher: {error}") from error
+
+
+def _for_answers(teacher: Model, trainee: Trainee, device: torch.device) -> tuple[Model, list[str], list[str]]:
     """The teacher as a source of logits for the student's images and classes, then notes and warnings."""
     name, probe, card = describe(teacher), trainee.images[:8].pixels(device), teacher.card
     sized = _Translated(teacher, card.framing.size if card.framing else None, None)
-    classes = max(count_outputs(sized, probe), 2)
+    classes = _count_classes(sized, probe)
     own, known = trainee.images.class_names, card.class_names
     matches = match_names(own, known) if own and known and own != known else []
     order = [match[0] for match in matches] if matches and all(len(match) == 1 for match in matches) else None

@@ -25,12 +25,12 @@ from stockade.commands.inputs import (
     open_labelled,
 )
 from stockade.commands.resuming import claim, identity_of, open_store
-from stockade.commands.teachers import for_answers, frozen, starting_point
+from stockade.commands.teachers import ready, starts_as
 from stockade.commands.trainee import Trainee, fresh_model, open_trainee
 from stockade.commands.training_findings import doubts_about, notes_on
 from stockade.core import catalogue
 from stockade.core.borrowing import choose_device, isolated, reseed
-from stockade.core.errors import InputError, StockadeWarning, require
+from stockade.core.errors import StockadeWarning, require
 from stockade.core.images import Images
 from stockade.core.model import Model
 from stockade.core.pooling import Tap
@@ -117,8 +117,8 @@ def train(
     with isolated(seed, device):
         store = open_store(out, force, resume, ranks)
         opened = [load(name, **completing) for name in teachers]
-        if combination.teacher == "features" and naming.get("weights") is None:
-            model = starting_point(model, opened[0])
+        if combination.teacher == "features" and starts_as(model, opened[0], naming):
+            model = opened[0] = load(opened[0], mean=naming.get("mean"), std=naming.get("std"))
         trainee = open_trainee("small-cnn" if model is None else model, data, naming, seed, device)
         settings = input_settings(model, trainee.model, data, trainee.images, naming)
         if test_data is None:
@@ -127,13 +127,10 @@ def train(
             images = trainee.images
             held_out = open_labelled(test_data, {"limit": _AUDITED}, seed, trainee.model.card, trainee.model)
         images, notes, doubts = without_copies(images, held_out, "training", most=0.1)
-        audited, sources = held_out.digest(), [frozen(one, device) for one in opened]
-        notes += [f"Teacher: {note}" for one in opened if one is not model for note in one.card.notes]
+        sources, more_notes, more_doubts = ready(opened, combination.teacher == "features", trainee, device)
+        notes, doubts, audited = notes + more_notes, doubts + more_doubts, held_out.digest()
         insiders = {"starting model": trainee.model} if trainee.knows_task else {}
-        for number, source in enumerate(sources if combination.teacher != "features" else ()):
-            sources[number], more_notes, more_doubts = for_answers(source, trainee, device)
-            notes, doubts = notes + more_notes, doubts + more_doubts
-            insiders |= {"teacher": source} if combination.teacher != "any" else {}
+        insiders |= {"teacher": opened[0]} if opened and combination.teacher in ("logits", "optional") else {}
         doubts += [
             f"The {role} may have learned from the audited images. If so, give others as --test-data."
             for role, one in insiders.items()
@@ -145,7 +142,7 @@ def train(
             if extra and judged:
                 extra, more_notes, more_doubts = without_copies(extra, judged, "extra", most=0.9)
                 notes, doubts = notes + more_notes, doubts + more_doubts
-        course = replace(course, extra=extra, teachers=tuple(sources), ranks=ranks, store=store)
+        course = replace(course, extra=extra, teachers=sources, ranks=ranks, store=store)
         require(course.batches_per_epoch, f"Training needs at least {2 * ranks.size} images, besides those held out.")
 
         inputs: dict[str, Any] = {"minutes": minutes, "processes": ranks.size, "test_data_sha256": audited}
@@ -261,8 +258,8 @@ def _open_extra(data: object, trainee: Trainee, seed: int) -> Images:
 def _has_maps(model: Model, probe: torch.Tensor) -> bool:
     try:
         with isolated(0, probe.device):
-            return bool(Tap.find(model, probe))
-    except InputError:
+            return bool(Tap.find(model, probe, spatial=True))
+    except Exception:  # the pictures are an extra, and must never cost a finished run
         return False
 
 

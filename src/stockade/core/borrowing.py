@@ -87,7 +87,9 @@ def isolated(seed: int, device: torch.device) -> Iterator[None]:
 def copy_of(module: Module, shared: dict[int, Any] | None = None) -> Module:
     """A deep copy, even of layers that cache a computed weight. `shared` gives stand-ins for objects, by id."""
     cached = (value for layer in module.modules() for value in vars(layer).values() if isinstance(value, torch.Tensor))
-    return copy.deepcopy(module, {id(value): value.detach() for value in cached if not value.is_leaf} | (shared or {}))
+    stand_ins = {id(value): value.detach() for value in cached if not value.is_leaf} | (shared or {})
+    with torch.no_grad():  # or a scripted module's weights would be copied as results of a computation
+        return copy.deepcopy(module, stand_ins)
 
 
 def _set_modes(modes: list[tuple[nn.Module, bool]]) -> None:

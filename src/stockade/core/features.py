@@ -89,7 +89,10 @@ def find_sites(model: nn.Module, pixels: Tensor) -> list[Site]:
 
 def convolutional(model: nn.Module, sites: Sequence[Site]) -> list[Site]:
     """The sites that give a C x H x W map. Transformers have other tensors of three dimensions."""
-    widths = {layer.out_channels for layer in model.modules() if isinstance(layer, nn.Conv2d)}
+    convolutions = [layer for layer in model.modules() if isinstance(layer, nn.Conv2d)]
+    # Maps that were joined have a width that only their readers know.
+    widths = {layer.out_channels for layer in convolutions} | {layer.in_channels for layer in convolutions[1:]}
+    widths |= {layer.num_features for layer in model.modules() if isinstance(layer, nn.BatchNorm2d)}
     return [site for site in sites if len(site.shape) == 3 and site.shape[0] in widths]
 
 

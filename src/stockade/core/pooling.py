@@ -44,19 +44,23 @@ class Tap:
     pooled: bool = False  # the map is caught as it enters global average pooling
     head: str | None = None  # the last linear layer, if the vector is its input
     linear: bool = False  # the logits are the head's answer to the map's mean
+    early: bool = False  # attention blocks follow, so the map is only a transformer's patch embedding
 
     def __str__(self) -> str:
         place, size = self.layer.removeprefix("network."), " x ".join(map(str, self.shape))
         return f"the {size} map {'that is pooled after' if self.pooled else 'of'} the layer {place}"
 
     @classmethod
-    def find(cls, model: nn.Module, probe: Tensor, layer: str | None = None) -> "Tap":
-        """The map that enters global average pooling, or else the last that all of the network passes through."""
+    def find(cls, model: nn.Module, probe: Tensor, layer: str | None = None, spatial: bool = False) -> "Tap":
+        """The map that enters global average pooling, or else the last that all of the network passes through.
+
+        With `spatial`, a map of one cell is passed over.
+        """
         sites = find_sites(model, probe)
         maps = convolutional(model, sites)
         heads = [site.name for site in sites if isinstance(site.layer, nn.Linear) and site.on_trunk]
         if layer is None:
-            tap = _unnamed(model, probe, maps, heads[-1] if heads else None)
+            tap = _unnamed(model, probe, sites, heads[-1] if heads else None, spatial)
         else:
             known = {site.name.removeprefix("network."): site for site in maps}
             hint = f"Some that do: {', '.join(list(known)[-6:])}." if known else "No layer does."
@@ -84,18 +88,26 @@ class Tap:
         return features._replace(vector=taken[0].flatten(1).float())
 
 
-def _unnamed(model: nn.Module, probe: Tensor, maps: list[Site], head: str | None) -> Tap:
+def _unnamed(model: nn.Module, probe: Tensor, sites: list[Site], head: str | None, spatial: bool) -> Tap:
     with evaluating(model), torch.enable_grad(), _PoolingWatcher() as watcher:
         source = probe.detach().requires_grad_().clone()
-        root = model(source.clone()).grad_fn
+        output = model(source.clone())
+    # Neither a convolutional head's class scores nor a pooling layer's enlargement is a map of features.
+    maps = [
+        site
+        for site in convolutional(model, sites)
+        if (head or site.shape[0] != output[0].numel()) and not isinstance(site.layer, nn.AdaptiveAvgPool2d)
+    ]
     # Attention blocks pool too, but beside the trunk.
-    if watcher.map is not None and is_on_trunk(watcher.mean.grad_fn, source.grad_fn, root):
+    if watcher.map is not None and is_on_trunk(watcher.mean.grad_fn, source.grad_fn, output.grad_fn):
         alike = [site for site in maps if site.shape == watcher.map.shape[1:]]
-        if alike:
+        if alike and not (spatial and alike[-1].shape[1:] == (1, 1)):
             return Tap(alike[-1].name, alike[-1].shape, pooled=True)
     trunk = [site for site in maps if site.on_trunk and site.shape[1:] != (1, 1)]
     require(trunk, "No convolutional feature map was found that all of the network passes through. Name a layer=.")
-    return Tap(trunk[-1].name, trunk[-1].shape, head=head)
+    later = sites[sites.index(trunk[-1]) :]
+    early = any(isinstance(site.layer, nn.Linear) and len(site.takes) > 1 for site in later)
+    return Tap(trunk[-1].name, trunk[-1].shape, head=head, early=early)
 
 
 @torch.no_grad()
@@ -104,8 +116,12 @@ def _is_linear(model: nn.Module, probe: Tensor, tap: Tap, head: str) -> bool:
     with evaluating(model), model.get_submodule(head).register_forward_pre_hook(lambda _, got: taken.append(got[0])):
         features = tap.read(model, probe.clone())
     mean = features.map.mean((2, 3))
-    fits = taken[0].shape == mean.shape and len(model.get_submodule(head).get_parameter("weight")) > 1
+    fits = taken[0].shape == mean.shape and len(_weight(model, head)) > 1
     return fits and torch.allclose(taken[0], mean, rtol=1e-3, atol=1e-5) and not getattr(model, "edits", ())
+
+
+def _weight(model: nn.Module, head: str) -> Any:
+    return model.get_submodule(head).weight  # no parameter, if the layer is pruned or normalised
 
 
 def activation_maps(
@@ -120,7 +136,7 @@ def activation_maps(
         if isinstance(classes, int):
             classes = logits.topk(min(classes, logits.shape[1])).indices
         if tap.linear and tap.head is not None:
-            weights = model.get_submodule(tap.head).get_parameter("weight")[classes]
+            weights = _weight(model, tap.head)[classes]
         else:
             slopes = (torch.autograd.grad(pick(logits, k).sum(), maps, retain_graph=True)[0] for k in classes.T)
             weights = torch.stack([slope.mean((2, 3)) for slope in slopes], 1)

@@ -29,6 +29,11 @@ _CLASHES = {
         (name, "cas"): "its heads learn from the labels, which this loss does not use"
         for name in ("ard", "rslad", "iad", "defensive-distillation")
     },
+    **{
+        (f"{name}-distillation", other): "it needs train mode, and the student runs in eval mode"
+        for name in ("pooled-feature", "feature-map", "frequency")
+        for other in ("cas", "contractive")
+    },
     ("dverge", "parseval"): "that add-on is for one network",
     ("self-training", "generated-data"): "each fills the same share of the batch",
 }

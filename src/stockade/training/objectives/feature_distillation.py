@@ -53,6 +53,10 @@ class FeatureDistillation(Standard):
 
     def prepare(self, model: Model, course: Course) -> Course:
         probe = course.images[:2].pixels(course.device)
+        if isinstance(self, FeatureMapDistillation) and Tap.find(model, probe, self.layer).early:
+            note = "A transformer has no last feature map, so its pooled features were distilled."
+            pooled = PooledFeatureDistillation(**vars(self))
+            return pooled.prepare(model, replace(course, objective=pooled, notes=(*course.notes, note)))
         pair = model, course.teachers[0]
         student, teacher = (_Reader(one, Tap.find(one, probe, self.layer), self.phi) for one in pair)
         with torch.no_grad():
@@ -66,7 +70,10 @@ class FeatureDistillation(Standard):
         for addon in course.addons:
             if isinstance(addon, ClassMask):
                 prepared["mask"] = addon.fit(_Reader(teacher.model, teacher.tap, self.summary), course)
-        note = f"The features come from {student.tap}. To choose another, add the option layer=NAME to the method."
+        tap = student.tap
+        reads_head = tap.head and not (tap.linear or isinstance(self, FeatureMapDistillation))
+        place = f"the input of the layer {str(tap.head).removeprefix('network.')}" if reads_head else tap
+        note = f"The features come from {place}. To choose another, add the option layer=NAME to the method."
         return replace(course, teachers=(teacher,), prepared=prepared, notes=(*course.notes, note))
 
     def score(self, model: nn.Module, batch: Batch, crafted: Tensor) -> Tensor:
