@@ -9,7 +9,7 @@ import torch
 
 from stockade.commands.guard_rows import GuardRow
 from stockade.commands.inputs import describe, listed
-from stockade.commands.rows import Column, Row, Trial
+from stockade.commands.rows import Column, Row, Trial, check_models
 from stockade.core.errors import InputError, require
 from stockade.core.ranks import current_ranks
 from stockade.core.threats import threat_named
@@ -51,7 +51,7 @@ def compare(
     require(runs, f"{experiment} has no rows. Add a [[run]] with a method.")
 
     # Everything is checked before the first row trains.
-    bases = [Row.checked(base, threat, number) for number, base in enumerate(read.bases, 1)]
+    bases = [Row.checked(base, threat, number, is_base=True) for number, base in enumerate(read.bases, 1)]
     guarded = any("guards" in run for run in runs)
     require(
         not guarded or (all("guards" in run for run in runs) and not read.attacks),
@@ -63,6 +63,8 @@ def compare(
         names = [one.name for one in group]
         for name in names:
             require(names.count(name) == 1, f"Two {kind} are called {name!r}. Give each a name of its own.")
+    for number, model in enumerate([*bases, *rows]):
+        check_models(model.name, model.settings, [base.name for base in bases[:number]])
     current_ranks().once(lambda: ComparisonReport.check_destination(out, force or resume))
 
     trial, notes, doubts = Trial(device, None if out is None else Path(out), force and not resume), [], []

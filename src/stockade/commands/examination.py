@@ -76,7 +76,7 @@ class Examination:
         self.ranks.require_same({"threat": list(map(str, threats)), "attack": attack, "target": target})
         bare = subject.bare or subject
         tap = cam and Tap.find(
-            bare.modules["original"], self.images[torch.tensor([0, 0])].pixels(self.device), cam.layer
+            bare.modules["original"], self.images[torch.tensor([0, 0])].pixels(self.device), cam.layer, spatial=True
         )
         tally, log = evaluate(
             subject, self.images, threats, search, seed=self.seed, device=self.device, ranks=self.ranks, target=target

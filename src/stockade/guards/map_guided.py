@@ -22,7 +22,7 @@ class _MapGuided:
     layer: str | None = None
 
     def fit(self, lesson: Lesson) -> State:
-        tap = Tap.find(lesson.model, lesson.raw[:2].pixels(lesson.device), self.layer)
+        tap = Tap.find(lesson.model, lesson.raw[:2].pixels(lesson.device), self.layer, spatial=True)
         lesson.notes.append(f"Its activation maps come from {tap}.")
         return State({"tap": asdict(tap)})
 
