@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from guarding import DATA, victim
+from guarding import DATA, context_of, victim
 from lessons import shaded_images
 from torch import nn
 from toys import Calls, exactly_robust, linear_task
@@ -17,13 +17,16 @@ import stockade
 from stockade import L2, InputError, Linf
 from stockade.cli import main
 from stockade.core import catalogue
-from stockade.core.guarded import Guarded
+from stockade.core.guarded import Guarded, State
 from stockade.core.noise import Noise
+from stockade.core.problem import Problem
+from stockade.guards.gans import DefenseGan
 
 pytestmark = pytest.mark.filterwarnings("ignore::stockade.StockadeWarning")
 THREAT, PIXELS = Linf(0.2), DATA[0][:16]
+FLAT = DATA[0].mean((2, 3), keepdim=True).expand(-1, -1, 8, 8), DATA[1]
 QUICK = {
-    "defense-gan": "epochs=25,rate=300,steps=20,restarts=2",
+    "defense-gan": "epochs=1,steps=2,restarts=2",
     "randomized-smoothing": "votes=15,sigma=0.05",
     "tv-minimisation": "steps=10",
     "non-local-means": "search=3",
@@ -56,19 +59,39 @@ def guard(method, model=None, threat=THREAT, data=DATA, **options):
 @pytest.mark.parametrize("name", catalogue.ids("detector or purifier"))
 def test_every_guard_fits_is_broken_by_the_audit_and_opens_again(name, tmp_path, same_draws):
     before = victim().digest()
-    report = guard(f"{name}:{QUICK.get(name, '')}", audited=6, threat=Linf(0.3), out=tmp_path)
+    report = guard(f"{name}:{QUICK.get(name, '')}", audited=6 * (name != "defense-gan"), threat=Linf(0.3), out=tmp_path)
     assert victim().digest() == report.model.unguarded().digest() == before
-    assert report.clean_correct > 0.8 * report.images
-    assert report.false_alarm_rate < 0.17
-    assert report.audit.robust_correct == 0
+    if report.audit:  # so short a run teaches a GAN too little; the next two tests cover it
+        assert report.clean_correct > 0.8 * report.images
+        assert report.false_alarm_rate < 0.17
+        assert report.audit.robust_correct == 0
     opened = stockade.load(tmp_path / "model")
     assert opened.digest() == report.model.digest()
     with torch.inference_mode():
         ours, theirs = (same_draws(lambda model=model: model.answer(PIXELS)) for model in (report.model, opened))
         assert all(map(torch.equal, ours, theirs))
         assert opened(PIXELS[:1]).shape == (1, 3)
-    if report.audit.mean_clean_accuracy is None:  # an image's answer does not depend on its batch
+    if report.audit and report.audit.mean_clean_accuracy is None:  # an image's answer does not depend on its batch
         assert torch.allclose(opened(PIXELS[:3]), ours[0][:3], atol=1e-3)
+
+
+def test_a_wasserstein_gan_learns_the_datas_colour():
+    colour = torch.tensor([0.8, 0.3, 0.6])
+    data = DATA[0] / 20 + colour.view(3, 1, 1), DATA[1]
+    generator = guard("defense-gan:epochs=15,steps=1,restarts=1", data=data).model.guards[0].state.net
+    assert torch.allclose(generator(torch.ones(1, 128) / 11).mean((0, 2, 3)), colour, atol=0.15)
+
+
+def test_defense_gan_is_broken_from_among_its_own_images():
+    class Flat(DefenseGan):
+        def fit(self, lesson):
+            return State(net=Calls(None, lambda _, latents: latents[:, :3, None, None].sigmoid().expand(-1, -1, 8, 8)))
+
+    audit = guard(Flat(steps=20, restarts=1), threat=Linf(0.3), audited=12).audit
+    assert (audit.clean_correct, audit.robust_correct) == (12, 0)
+    problem, method = Problem.of(PIXELS, DATA[1][:16], Linf(0.3)), Flat(steps=20)
+    points = method.propose(problem, context_of(victim(), method.fit(None)))
+    assert problem.solved(victim()(points.mean((2, 3), keepdim=True).expand_as(points))).float().mean() > 0.8
 
 
 @pytest.mark.parametrize("name", ["binary-detector", "cascade", "extra-class", "lid", "multi-lid", "mahalanobis"])
@@ -81,10 +104,9 @@ def test_a_detector_that_learns_from_attacks_catches_them(name):
 
 @pytest.mark.parametrize("name", ["hgd:guide=pixels,", "ape-gan:", "magnet-reformer:noise=0.1,", "comdefend:"])
 def test_a_learned_purifier_brings_attacked_images_nearer_to_the_clean_ones(name):
-    flat = DATA[0].mean((2, 3), keepdim=True).expand(-1, -1, 8, 8), DATA[1]
-    model = guard(f"{name}epochs=12", data=flat).model
-    found = stockade.attack(victim(), flat, THREAT, method="fgsm", first=60)
-    attacked, clean = found.adversarial_images, flat[0][found.adversarial_indices]
+    model = guard(f"{name}epochs=12", data=FLAT).model
+    found = stockade.attack(victim(), FLAT, THREAT, method="fgsm", first=60)
+    attacked, clean = found.adversarial_images, FLAT[0][found.adversarial_indices]
     if name.startswith(("magnet", "comdefend")):  # these learn from clean images, and can take away only noise
         attacked = clean + 0.2 * Noise.seeded(0, torch.arange(len(clean))).signs(3, 8, 8)
     assert (model.pipeline.purified(attacked) - clean).square().mean() < (attacked - clean).square().mean() / 2
