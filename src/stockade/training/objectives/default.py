@@ -21,6 +21,11 @@ _MOST_REMEMBERED = 2**27  # values; beyond them, only the latest answer is used
 _SMOOTH = {"silu-cnn": 0, "silu-cnn-32": 8, "silu-cnn-48": 25, "silu-cnn-64": 60, "preact-resnet18": 100}
 
 
+def suits_muon(model: nn.Module, course: Course) -> bool:
+    """Orthogonal steps have a fixed size, which only a normalised layer with nothing to lose can bear."""
+    return not course.pretrained and any(isinstance(layer, nn.BatchNorm2d) for layer in model.modules())
+
+
 @dataclass(frozen=True, kw_only=True)
 class AutoAt:
     """The recipe that gave the most audited robustness for the time. It fits itself to the budget and the network.
@@ -48,8 +53,7 @@ class AutoAt:
         norm, eps = course.threat.norm, course.threat.eps
         large = eps / (math.prod(course.images.shape) ** 0.5 if norm == "l2" else 1) > _ONE_STEP_LIMITS[norm]
         recipe = Recipe(epochs=10 if large else 30, schedule="triangle", peak=0.1, ramp=0.3 if large else None)
-        # Orthogonal steps have a fixed size, which only a normalised layer can bear.
-        if not course.pretrained and any(isinstance(layer, nn.BatchNorm2d) for layer in model.modules()):
+        if suits_muon(model, course):
             recipe = replace(recipe, optimiser="muon", weight_decay=0.01)
         elif not course.pretrained:
             recipe = replace(recipe, rate=0.05, peak=0.3)

@@ -17,6 +17,7 @@ from stockade.core.problem import pick
 from stockade.training.batch import Batch, divergence
 from stockade.training.course import Course
 from stockade.training.loop import fit
+from stockade.training.objectives.default import suits_muon
 from stockade.training.objectives.many_steps import Iterative
 from stockade.training.objectives.one_step import Standard
 from stockade.training.recipe import Recipe
@@ -131,6 +132,11 @@ class Rslad(_Adversarial):
     def __post_init__(self) -> None:
         super().__post_init__()
         _check_share("rslad", self.alpha)
+
+    def fitted(self, model: nn.Module, course: Course) -> Course:
+        """Soft labels pay off only once the student can fit them, which takes SGD hundreds of epochs."""
+        faster = replace(course.recipe, optimiser="muon", weight_decay=0.01, schedule="triangle")
+        return replace(course, recipe=faster) if suits_muon(model, course) else course
 
     def start(self, batch: Batch) -> Tensor:
         return near_start(batch) if self.random_start else batch.clean
