@@ -10,7 +10,7 @@ from torch import nn
 from toys import CENTRE, Calls, linear, model_a, small_cnn
 
 from stockade.core.guarded import State
-from stockade.guards.distances import Kde, Lid, Mahalanobis, Mmd, MultiLid, OpenMax
+from stockade.guards.distances import Kde, OpenMax
 from stockade.guards.fitting import threshold_for
 from stockade.guards.heads import fit_forest, fit_logistic, forest_score, highest_rank
 from stockade.guards.inconsistency import (
@@ -21,6 +21,8 @@ from stockade.guards.inconsistency import (
     TransformInconsistency,
     jensen_shannon,
 )
+from stockade.guards.layered import Lid, Mahalanobis, MultiLid
+from stockade.guards.mmd import Mmd
 from stockade.guards.noise_tests import LogOdds, TwoCriteria
 
 MODEL_A = model_a()

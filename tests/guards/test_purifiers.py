@@ -42,10 +42,12 @@ def test_jpeg_is_what_a_real_codec_gives(channels):
     for quality in (25, 75):
         Image.fromarray(levels).save(file := io.BytesIO(), "jpeg", quality=quality)
         expected = torch.tensor(np.array(Image.open(file))).view(32, 32, -1).permute(2, 0, 1) / 255
+        assert torch.allclose(Jpeg(quality=quality).coded(pixels)[0], expected)
         assert (purified(Jpeg(quality=quality), pixels) - expected).abs().mean() < (pixels - expected).abs().mean() / 5
     assert (tables(50)[0, 0], tables(75)[0, 0]) == (16, 8)
-    flat = torch.full((1, channels, 28, 21), 128 / 255)
-    assert torch.equal(purified(Jpeg(), flat), flat)
+    for side in (21, 199):
+        flat = torch.full((3, channels, 28, side), 128 / 255, requires_grad=True)
+        assert torch.equal(purified(Jpeg(), flat), flat)
 
 
 def test_bit_depth_rounds_to_the_nearest():

@@ -63,6 +63,8 @@ class MedianSmoothing:
 
     def purify(self, pixels: Tensor, context: Context) -> Tensor:
         size, (height, width) = self.size, pixels.shape[2:]
+        if pixels.is_cpu and len(pixels) > (most := max(2**18 // pixels[0].numel(), 1)):  # to stay in cache
+            return torch.cat([self.purify(part, context) for part in pixels.split(most)])
         padded = mirrored(pixels, size // 2, ((size - 1) // 2,) * 2)
         # Insertion into a sorted list of the larger half. Whole-image minima and maxima far outrun a sort.
         largest: list[Tensor] = []

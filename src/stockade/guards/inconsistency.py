@@ -17,10 +17,9 @@ from stockade.core.errors import require, require_positive
 from stockade.core.guarded import Context, State
 from stockade.core.model import Model
 from stockade.guards.denoisers import MagnetReformer
-from stockade.guards.distances import MIXED
 from stockade.guards.filters import BitDepth, MedianSmoothing, NonLocalMeans
 from stockade.guards.heads import Binary, highest_rank, labelled
-from stockade.guards.lesson import Lesson, attacks_named
+from stockade.guards.lesson import MIXED, Lesson, attacks_named
 from stockade.guards.networks import Autoencoder, perceptron
 from stockade.training.batch import divergence
 

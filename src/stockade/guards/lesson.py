@@ -28,6 +28,7 @@ from stockade.training.roles import Objective
 from stockade.training.speed import Speed
 
 _MOST_ATTACKED, _BATCH = 1200, 32
+MIXED = "fgsm+pgd+boundary-bisection"
 # A detector should meet both the deepest and the shallowest examples, so these two differ from their defaults.
 _ATTACKS: dict[str, Attack] = {
     "pgd": Pgd(steps=10, stop_early=False),
