@@ -27,6 +27,14 @@ def timed(work: Callable[..., Any], *arguments: Any, **options: Any) -> tuple[An
     return result, time.perf_counter() - start
 
 
+def best(work: Callable[[], object]) -> float:
+    """The seconds of the fastest of the calls that fit in one."""
+    timings = [timed(work)[1]]
+    while sum(timings) < 1 and len(timings) < 30:
+        timings.append(timed(work)[1])
+    return min(timings)
+
+
 def in_fresh_process(work: Callable[..., Any], *arguments: Any) -> Any:
     """So that nothing is warm from an earlier case, and peak memory is this case's own."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:

@@ -3,11 +3,10 @@
 import argparse
 import logging
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from common import print_row, reference, timed
+from common import best, print_row, reference, timed
 from torch import Tensor, nn
 
 import stockade
@@ -17,13 +16,6 @@ from stockade.guards.fitting import resolve_guard
 from stockade.guards.model_changes import thermometer_bits
 from stockade.guards.pixel_defend import PixelCnn
 from stockade.guards.smoothing import RandomizedSmoothing
-
-
-def best(work: Callable[[], object]) -> float:
-    timings = [timed(work)[1]]
-    while sum(timings) < 1 and len(timings) < 30:
-        timings.append(timed(work)[1])
-    return min(timings)
 
 
 def wrapped(net: nn.Module, shape: tuple[int, ...], classes: int) -> object:

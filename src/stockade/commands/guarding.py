@@ -45,7 +45,7 @@ from stockade.guards.lesson import Lesson
 from stockade.reports.guarding import GuardReport
 from stockade.reports.robustness import percent
 
-_DEFAULT = "feature-squeezing"
+_DEFAULT = "mahalanobis"
 _CHECKED, _CALIBRATING = 1000, 2000  # held-out images, at most
 _MOST_VALUES = 2**26  # of the images to fit on, which are held in memory as floats
 
@@ -72,7 +72,7 @@ def guard(
     Args:
         data: Clean, labelled images for the guards to learn from.
         threat: What they learn against and are audited at. By default Linf 8/255, or 0.3 for small grey images.
-        method: A guard or several, input side first, by id or as objects. The default is "feature-squeezing".
+        method: A guard or several, input side first, by id or as objects. The default is "mahalanobis".
         test_data: Images that the model was not trained on, for thresholds and audit. By default part of `data`.
         false_alarms: The share of clean images that each detector may reject.
         audited: How many images the closing audit takes: by default 200, or 32 behind a slow guard. 0 skips it.

@@ -78,14 +78,14 @@ class TwoCriteria:
         require(2 <= self.cap <= 10_000 and 0 < self.radius < 1, "two-criteria needs cap >= 2 and 0 < radius < 1.")
 
     def fit(self, lesson: Lesson) -> State:
-        """For each kind of step, the smallest rate of a ladder at which nine in ten clean images need half the cap."""
-        sample, rates = lesson.pixels[:32], []
+        """For each kind of step, the smallest rate of a ladder at which clean images need at most half the cap."""
+        sample, rates = lesson.pixels[:100], []
         for targeted in (True, False):
             needed: dict[float, float] = {}
-            for rate in (10 ** (power / 2) for power in range(6, -9, -1)):
+            for rate in (10.0**power for power in range(8, -5, -1)):
                 counts = self.steps(sample, lesson.context(State()), rate, targeted)
-                needed[rate] = counts.quantile(0.9).item()
-                if counts.median() == self.cap > 2 * min(needed.values()):
+                needed[rate] = counts.quantile(0.99).item()
+                if needed[rate] > max(self.cap / 2, min(needed.values())):
                     break
             rates.append(min(needed, key=lambda rate: (max(needed[rate], self.cap / 2), rate)))
         state = State(rates=torch.tensor(rates))

@@ -1,11 +1,12 @@
-"""The detectors that examples/guards.toml fitted, against minimum-norm attacks and on clean images they never saw."""
+"""The guards that examples/guards.toml fitted: their latency, and detectors on unseen clean and attacked images."""
 
 import argparse
 import warnings
+from functools import partial
 from pathlib import Path
 
 import torch
-from common import print_row, reference
+from common import best, print_row, reference
 from sklearn.metrics import roc_auc_score
 
 import stockade
@@ -29,12 +30,17 @@ def main() -> None:
         stockade.attack(bare, (pixels, labels), method=name, first=n).adversarial_images for name, n in ATTACKS.items()
     ]
     names = (f"AUC, {name.partition(':')[0]} ({len(found)})" for name, found in zip(ATTACKS, attacked, strict=True))
-    print_row(["Detector", f"False alarms on {len(pixels):,}", *names], header=True)
+    print_row(["Guard", "Added ms", f"False alarms on {len(pixels):,}", *names], header=True)
     for folder in options.folders:
         model = stockade.load(f"{options.assets}/reference/nets.py:resnet20", weights=folder)
-        clean, *sets = (model.pipeline.answer(images)[1][:, 0] for images in (pixels, *attacked))
-        aucs = (roc_auc_score([0] * len(clean) + [1] * len(scores), torch.cat([clean, scores])) for scores in sets)
-        print_row([model.guards[0].record["id"], f"{(clean > 0).double().mean():.1%}", *map(float, aucs)])
+        with torch.no_grad():
+            plain, guarded = (best(partial(work, pixels[:64])) for work in (model.unguarded(), model.answer))
+        cells = [model.guards[0].record["id"], max(guarded - plain, 0) / 64 * 1000]
+        if model.guards[0].has("score"):
+            clean, *sets = (model.pipeline.answer(images)[1][:, 0] for images in (pixels, *attacked))
+            cells.append(f"{(clean > 0).double().mean():.1%}")
+            cells += [roc_auc_score([0] * len(clean) + [1] * len(one), torch.cat([clean, one])) for one in sets]
+        print_row(cells)
 
 
 if __name__ == "__main__":
