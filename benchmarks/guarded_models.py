@@ -6,13 +6,17 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from common import best, print_row, reference
+from common import best, correct, print_row, reference
 from sklearn.metrics import roc_auc_score
 
 import stockade
 from stockade.files.sampling import Sample
 
 ATTACKS = {"deepfool": 200, "carlini-wagner:steps=200,rounds=6,first_constant=0.03": 50}  # and how many images
+
+
+def auc(clean: torch.Tensor, attacked: torch.Tensor) -> float:
+    return roc_auc_score([0] * len(clean) + [1] * len(attacked), torch.cat([clean, attacked]))
 
 
 def main() -> None:
@@ -29,6 +33,7 @@ def main() -> None:
     attacked = [
         stockade.attack(bare, (pixels, labels), method=name, first=n).adversarial_images for name, n in ATTACKS.items()
     ]
+    right = correct(bare, pixels, labels)  # AUCs are against these clean images, and in brackets against all
     names = (f"AUC, {name.partition(':')[0]} ({len(found)})" for name, found in zip(ATTACKS, attacked, strict=True))
     print_row(["Guard", "Added ms", f"False alarms on {len(pixels):,}", *names], header=True)
     for folder in options.folders:
@@ -39,7 +44,7 @@ def main() -> None:
         if model.guards[0].has("score"):
             clean, *sets = (model.pipeline.answer(images)[1][:, 0] for images in (pixels, *attacked))
             cells.append(f"{(clean > 0).double().mean():.1%}")
-            cells += [roc_auc_score([0] * len(clean) + [1] * len(one), torch.cat([clean, one])) for one in sets]
+            cells += [f"{auc(clean[right], scores):.2f} ({auc(clean, scores):.2f})" for scores in sets]
         print_row(cells)
 
 

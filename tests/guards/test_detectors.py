@@ -98,7 +98,7 @@ def test_the_heads_equal_scikit_learns():
 
 def test_ranks_take_the_highest_statistic_and_the_lowest_of_ties():
     clean = torch.tensor([[1.0, 2, 2, 4], [10, 20, 30, 40]])
-    assert highest_rank(torch.tensor([[2.0, 0], [0, 35]]), clean).tolist() == [0.25, 0.75]
+    assert highest_rank(torch.tensor([[2.0, 0], [0, 35]]), clean).tolist() == [0.25, 0.625]
 
 
 def test_feature_squeezing_takes_the_largest_change_in_probability():

@@ -69,9 +69,12 @@ def forest_score(rows: Tensor, forest: nn.Module) -> Tensor:
 def highest_rank(statistics: Tensor, clean: Tensor) -> Tensor:
     """The largest of each row's ranks among the clean values, which are sorted, a row for each statistic.
 
-    Ties take the lowest rank. The gradient is that of the statistic which decides, in units of its clean spread.
+    Ties take the lowest rank. Between and beyond the clean values it goes on rising, or scores would tie, and no
+    threshold would give the rate asked for. The gradient is that of the statistic which decides.
     """
-    ranks = torch.searchsorted(clean, statistics.detach().T.contiguous()).T / clean.shape[1]
-    # Beyond the clean values it goes on rising, or all clear attacks would tie.
+    values = statistics.detach().T.contiguous()
+    above = torch.searchsorted(clean, values).clamp(1, clean.shape[1] - 1)
+    low, high = clean.gather(1, above - 1), clean.gather(1, above)
+    ranks = (above - 1 + ((values - low) / (high - low).clamp_min(1e-30)).clamp(0, 1)).T / clean.shape[1]
     scaled = (statistics - clean[:, -1]) / clean.std(1).clamp_min(1e-12)
     return with_gradient_of(ranks + scaled.detach().relu(), scaled).amax(1)

@@ -78,16 +78,16 @@ class TwoCriteria:
         require(2 <= self.cap <= 10_000 and 0 < self.radius < 1, "two-criteria needs cap >= 2 and 0 < radius < 1.")
 
     def fit(self, lesson: Lesson) -> State:
-        """For each kind of step, the smallest rate of a ladder at which clean images need at most half the cap."""
+        """Each kind of step gets the smallest rate of a ladder that leaves hardly more clean images at the cap than
+        the best does. Confident answers have tiny gradients, so that rate can be huge."""
         sample, rates = lesson.pixels[:100], []
         for targeted in (True, False):
-            needed: dict[float, float] = {}
-            for rate in (10.0**power for power in range(8, -5, -1)):
-                counts = self.steps(sample, lesson.context(State()), rate, targeted)
-                needed[rate] = counts.quantile(0.99).item()
-                if needed[rate] > max(self.cap / 2, min(needed.values())):
+            capped: dict[float, int] = {}
+            for rate in (10.0**power for power in range(12, -5, -1)):
+                capped[rate] = int((self.steps(sample, lesson.context(State()), rate, targeted) == self.cap).sum())
+                if capped[rate] > min(capped.values()) + len(sample) / 10:
                     break
-            rates.append(min(needed, key=lambda rate: (max(needed[rate], self.cap / 2), rate)))
+            rates.append(min(rate for rate in capped if capped[rate] <= min(capped.values()) + len(sample) / 100))
         state = State(rates=torch.tensor(rates))
         return state.add(clean=lesson.measure(self.statistics, state, lesson.pixels[:400]).T.sort().values.contiguous())
 
@@ -118,10 +118,11 @@ class TwoCriteria:
         unsteady = changes(pixels, self.copies(pixels, context), context)[:, 0]
         if context.searching:  # the counts have no gradient
             return torch.stack([unsteady, *[torch.zeros_like(unsteady)] * 2], 1)
-        aimed, free = context.state.rates.tolist()
-        return torch.stack(
-            [unsteady, self.steps(pixels, context, aimed, True), self.steps(pixels, context, free, False)], 1
-        )
+        # Counts tie often, above all at the cap, so that no threshold would give the rate asked for. The margin decides.
+        lead = -context.model(pixels).detach().topk(2).values.diff()[:, 0]
+        rates = zip(context.state.rates.tolist(), (True, False), strict=True)
+        counts = (self.steps(pixels, context, rate, targeted) + lead / (lead + 10) for rate, targeted in rates)
+        return torch.stack([unsteady, *counts], 1)
 
     def score(self, pixels: Tensor, context: Context) -> Tensor:
         return highest_rank(self.statistics(pixels, context), context.state.clean)
