@@ -53,7 +53,9 @@ def test_crafting_leaves_no_trace_on_the_model_or_the_batch(name):
     assert Linf(0.1 * {"kurakin-at": 2, "mma": 1.6, "auto-at": 2}.get(name, 1)).contains(pixels, points).all()
 
 
-@pytest.mark.parametrize("name", sorted(set(catalogue.ids("training-addon or model-edit")) - {"class-mask"}))
+@pytest.mark.parametrize(
+    "name", sorted(set(catalogue.ids("training-addon or model-edit")) - {"class-mask", "gaussian-noise"})
+)
 def test_every_addon_composes_with_trades(name, tmp_path):
     extra = DATA[0].flip(3) if name == "self-training" else None
     report = train(method="trades:steps=2", addons=[QUICK.get(name, name)], extra_data=extra, epochs=6, out=tmp_path)

@@ -89,7 +89,10 @@ def certify(
         images = open_labelled(data, naming, seed, opened.card, module)
         subject = Subject.prepare(module, images, device, tuning=smoothing)
         require(not subject.guards, "No proof covers the model's guards. Certify the bare model, or audit this one.")
-        require(not subject.judge.random, "The model is random, and the proofs cover only fixed functions.")
+        require(
+            not subject.judge.random,
+            "The model is random, and interval bounds and smoothing cover only fixed functions.",
+        )
         if smoothing:
             radii = _radii(prover, subject, images, threat, seed, device)
             correct, proved = radii >= 0, radii >= threat.eps
