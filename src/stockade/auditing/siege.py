@@ -87,7 +87,8 @@ class Siege:
                 dry >= self.patience + (number < (5 if self.detectors else 3)) and standing > len(case.problem) / 8
             ):
                 break
-            self._round(number, identities[number % len(identities)])
+            for identity in identities if number % 3 == 0 else identities[:1]:
+                self._round(number, identity)
             if self.random and number and len(self.rows):
                 self._settle()
             dry = dry + 1 if len(self.rows) == standing else 0
@@ -164,12 +165,15 @@ class Siege:
         return identities
 
     def _round(self, number: int, identity: bool) -> None:
-        """Each round takes more steps and draws, and aims at another wrong class."""
+        """Each round takes more steps and draws, and some aim at another wrong class."""
+        if not len(self.rows):
+            return
         steps = min(20 * 2**number, 40 if self.slow else 100)
-        climb = Climb(name="", steps=steps, start="random", size=0.6, momentum=0.75 if self.random else 0.5)
+        size = 0.25 if self.random and self.problem.threat.norm == "l2" else 0.6  # in L2, noise uses up the budget
+        climb = Climb(name="", steps=steps, start="random", size=size, momentum=0.75 if self.random else 0.5)
         draws, pipeline = min(2**number, self.draws // (4 if self.slow else 1) or 1), self._pipeline(identity)
         rivals = without(self.bare.tuned(self.nearest), self.problem.labels).topk(min(3, self.classes - 1)).indices
-        rivals, labels = rivals[:, number % rivals.shape[1]], self.problem.labels
+        rivals, labels = rivals[:, (0, 0, 1, 2, 0)[number % 5] % rivals.shape[1]], self.problem.labels
 
         def pursue(name: str, forward: Callable[[Tensor], Tensor], loss: Loss, **changes: object) -> None:
             view = averaged(self._view(forward), draws)
@@ -182,8 +186,10 @@ class Siege:
         over_draws = ", averaged over draws (EOT)" * self.random
         if not self.detectors:
             loss = Loss(_capped_margin, (labels, rivals))
+            if self._any("score"):  # it abstains unless one wrong class leads all the others
+                loss = losses.cross_entropy(replace(self.case.problem, targets=rivals))
             pursue(f"Steps through the guards {through}{over_draws}", pipeline.logits, loss)
-            pursue("The same, from the best points", pipeline.logits, loss, start="best", size=0.3, softness=0.1)
+            pursue("The same, from the best points", pipeline.logits, loss, start="best", size=size / 2, softness=0.1)
             return
         if self._any("copies"):
             name = f"One confident wrong answer for all of a detector's copies{over_draws}"

@@ -118,7 +118,7 @@ class TwoCriteria:
         unsteady = changes(pixels, self.copies(pixels, context), context)[:, 0]
         if context.searching:  # the counts have no gradient
             return torch.stack([unsteady, *[torch.zeros_like(unsteady)] * 2], 1)
-        # Counts tie often, above all at the cap, so that no threshold would give the rate asked for. The margin decides.
+        # Counts tie often, above all at the cap, and no threshold would give the rate asked for. The margin decides.
         lead = -context.model(pixels).detach().topk(2).values.diff()[:, 0]
         rates = zip(context.state.rates.tolist(), (True, False), strict=True)
         counts = (self.steps(pixels, context, rate, targeted) + lead / (lead + 10) for rate, targeted in rates)

@@ -46,7 +46,7 @@ class RandomizedSmoothing:
     def classify(self, pixels: Tensor, context: Context) -> Tensor:
         """The logarithms of the votes' shares, with the gradient of the mean probabilities (Salman et al. 2019)."""
         if "logits" not in context.memo:
-            draws = min(self.votes, 4) if context.searching else self.votes
+            draws = min(self.votes, 8) if context.searching else self.votes
             logits = torch.stack(
                 [context.behind(pixels + self.size * context.normal(*pixels.shape)) for _ in range(draws)]
             )
