@@ -92,7 +92,7 @@ class TvMinimisation:
     def purify(self, pixels: Tensor, context: Context) -> Tensor:
         """Its gradient is that of a local mean of the kept pixels, which costs far less than the solver's."""
         kept = (context.uniform(len(pixels), 1, *pixels.shape[2:]) < self.keep).float()
-        solved = self.solved(pixels.detach(), kept, min(self.steps, 40) if context.searching else self.steps)
+        solved = self.solved(pixels.detach(), kept, self.steps)
         if not pixels.requires_grad:
             return solved
         near = F.avg_pool2d(pixels * kept, 3, 1, 1) / F.avg_pool2d(kept, 3, 1, 1).clamp_min(1e-3)
