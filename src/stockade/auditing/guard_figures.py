@@ -70,9 +70,8 @@ def guard_figures(subject: Subject, tally: Tally, device: torch.device, seed: in
     if len(shown := tally.shown_positions(_SAMPLE)):
         attacked["adaptive"] = tally.examples(shown).to(device)
     pipeline, sets = subject.bare.pipeline(subject.guards, "original"), {"clean": clean} | attacked
-    with torch.no_grad():
-        excesses = {name: pipeline.answer(pixels)[1].cpu() for name, pixels in sets.items()}
-        tests = {name: pipeline.p_values(pixels) for name, pixels in sets.items() if len(pixels) > 1}
+    excesses = {name: pipeline.answer(pixels)[1].cpu() for name, pixels in sets.items()}
+    tests = {name: pipeline.p_values(pixels) for name, pixels in sets.items() if len(pixels) > 1}
     for number, guard in enumerate(guard for guard in subject.guards if guard.has("score")):
         scores = {name: columns[:, number] for name, columns in excesses.items()}
         figures["detectors"].append(_detector(guard, scores.pop("clean"), scores))

@@ -200,7 +200,7 @@ class Siege:
         name, kappa = f"A joint loss against model and detectors{over_draws}", (0.5, 10.0)[number % 2]
         pursue(name, exact.columns, Loss(partial(self._in_turn, kappa=kappa), (labels, rivals)))
         weight = (1.0, 10.0, 0.1)[number % 3]
-        weighed = Loss(partial(self._weighed, kappa=10.5 - kappa, weight=weight), (labels, rivals))
+        weighed = Loss(partial(self._weighed, kappa=10.5 - kappa, weight=weight), (labels,))
         pursue(name, exact.columns, weighed, start="best", size=0.3)
         self._bisect(pipeline)
 
@@ -225,7 +225,7 @@ class Siege:
         margin = pick(columns, rivals) - pick(columns, labels)
         return torch.where(margin < kappa, margin, -columns[:, self.classes :].amax(1))
 
-    def _weighed(self, columns: Tensor, labels: Tensor, rivals: Tensor, kappa: float, weight: float) -> Tensor:
+    def _weighed(self, columns: Tensor, labels: Tensor, kappa: float, weight: float) -> Tensor:
         margin = without(columns[:, : self.classes], labels).amax(1) - pick(columns, labels)
         return margin.clamp_max(kappa) - weight * (columns[:, self.classes :] + 0.1 + self.random).relu().sum(1)
 

@@ -97,7 +97,7 @@ def certify(
             radii = _radii(prover, subject, images, threat, seed, device)
             correct, proved = radii >= 0, radii >= threat.eps
         else:
-            correct, proved = _proofs(prover, module, subject, images, threat, device)
+            correct, proved = _proofs(prover, module, subject, images, threat, seed, device)
 
     settings = input_settings(model, opened, data, images, naming)
     settings |= {"method": catalogue.spell(prover) if smoothing else catalogue.id_of(prover), "device": str(device)}
@@ -118,7 +118,13 @@ def certify(
 
 
 def _proofs(
-    prover: Certificate, module: nn.Module, subject: Subject, images: Images, threat: Threat, device: torch.device
+    prover: Certificate,
+    module: nn.Module,
+    subject: Subject,
+    images: Images,
+    threat: Threat,
+    seed: int,
+    device: torch.device,
 ) -> tuple[Tensor, Tensor]:
     """Which images are right, and which are proved to stay so."""
     prover.check(module, images[:8].pixels(device))
@@ -127,7 +133,7 @@ def _proofs(
         for positions in torch.arange(len(images)).split(subject.judge.batch_size):
             part = images[positions]
             assert part.labels is not None
-            problem = Problem.of(part.pixels(device), part.labels.to(device), threat)
+            problem = Problem.of(part.pixels(device), part.labels.to(device), threat, seed=seed)
             correct[positions] = subject.judge.answers(problem.clean, problem.labels).correct.cpu()
             proved[positions] = prover.holds(module, problem).cpu() & correct[positions]
             show(int(positions[-1]) + 1)

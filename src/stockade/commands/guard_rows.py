@@ -1,12 +1,11 @@
 """The rows of `compare` that put guards in front of a model."""
 
-import hashlib
 import warnings
 from dataclasses import dataclass
 from typing import Any
 
 from stockade.commands.guarding import check_guarding, guard
-from stockade.commands.rows import Trial, check_paths, own_threat
+from stockade.commands.rows import Trial, as_options, check_paths, own_threat, short_hash
 from stockade.core import catalogue
 from stockade.core.errors import InputError, StockadeWarning, require
 from stockade.core.threats import Threat
@@ -40,7 +39,7 @@ class GuardRow:
         return row
 
     def measure(self, trial: Trial, seed: int) -> dict[str, Any]:
-        options = dict(self.settings)
+        options = as_options(self.settings)
         name, naming = (
             options.pop("model"),
             {key: options.pop(key, None) for key in ("weights", "mean", "std", "logits")},
@@ -52,14 +51,12 @@ class GuardRow:
             (key, value) for key, value in self.settings.items() if key not in ("data", "test_data", "model", "weights")
         )
         key = repr((rest, [*map(catalogue.fingerprint, self.methods)], self.threat, model.digest(), data))
-        place = f"runs/{catalogue.id_of(self.methods[0])}-{hashlib.sha256(key.encode()).hexdigest()[:8]}-seed{seed}"
+        place = f"runs/{catalogue.id_of(self.methods[0])}-{short_hash(key)}-seed{seed}"
         folder = trial.out and trial.out / place
         if folder and (folder / "report.json").is_file() and not trial.again:
             report = read_json(folder / "report.json")
         else:
             options |= {"method": self.methods, "seed": seed, "device": trial.device, "out": folder, "force": True}
-            if len(options.get("size", ())) == 1:
-                options["size"] = options["size"][0]
             with warnings.catch_warnings(action="ignore", category=StockadeWarning):
                 report = guard(model, options.pop("data"), self.threat, **options).to_dict()
         audit = report["audit"]

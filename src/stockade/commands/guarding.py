@@ -21,6 +21,7 @@ from stockade.commands.inputs import (
     check_seed,
     check_threat,
     describe,
+    frozen_copy,
     input_settings,
     listed,
     open_labelled,
@@ -29,7 +30,7 @@ from stockade.commands.inputs import (
 )
 from stockade.commands.trainee import describing
 from stockade.core import catalogue
-from stockade.core.borrowing import choose_device, copy_of, isolated, unwrapped
+from stockade.core.borrowing import choose_device, isolated
 from stockade.core.errors import StockadeWarning, require
 from stockade.core.guarded import Guarded
 from stockade.core.images import Images
@@ -91,8 +92,7 @@ def guard(
         require(
             not isinstance(opened, Guarded), "The model has guards already. Give the bare one, with all the guards."
         )
-        bare = copy_of(opened).to(device).float().eval().requires_grad_(False)
-        bare.network = unwrapped(bare.network)
+        bare = frozen_copy(opened, device)
         methods = [with_training_noise(one, bare) for one in methods]
         images = open_labelled(data, naming, seed, bare.card, bare)
         settings, bare = input_settings(model, opened, data, images, naming), describing(bare, images)

@@ -14,6 +14,7 @@ from torch import nn
 
 import stockade
 from stockade.core import catalogue
+from stockade.core.borrowing import copy_of, unwrapped
 from stockade.core.errors import InputError, require
 from stockade.core.images import Images
 from stockade.core.model import Card, Model
@@ -66,6 +67,13 @@ def listed(given: object) -> list[Any]:
 def open_model(model: ModelName, naming: Naming, fresh_for: Task | None = None) -> Model:
     options: dict[str, Any] = {name: naming.get(name) for name in ("weights", "mean", "std", "logits", "guard")}
     return load(model, **options, fresh_for=fresh_for)
+
+
+def frozen_copy(model: Model, device: torch.device) -> Model:
+    """In eval mode and float32, for learning from; its layers have the names that they are saved under."""
+    copy = copy_of(model).to(device).float().eval().requires_grad_(False)
+    copy.network = unwrapped(copy.network)
+    return copy
 
 
 def with_training_noise(method: Any, model: Model) -> Any:

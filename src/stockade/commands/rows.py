@@ -22,6 +22,15 @@ from stockade.training.combination import Combination
 from stockade.training.recipe import Recipe
 
 
+def as_options(settings: dict[str, Any]) -> dict[str, Any]:
+    """A row's settings as a command takes them. The file's reader makes a list even of one size."""
+    return settings | ({"size": settings["size"][0]} if len(settings.get("size", ())) == 1 else {})
+
+
+def short_hash(key: str) -> str:
+    return hashlib.sha256(key.encode()).hexdigest()[:8]
+
+
 def check_paths(settings: dict[str, Any]) -> None:
     for key in ("data", "test_data", "extra_data"):
         path = settings.get(key)
@@ -99,13 +108,12 @@ class Trial:
     bases: dict[str, Model] = field(default_factory=dict)
 
     def train(self, row: Row, seed: int) -> tuple[TrainReport, Path | None]:
-        options, folder = dict(row.settings), self.out and self.out / "runs" / f"{self._folder_name(row)}-seed{seed}"
+        options = as_options(row.settings)
+        folder = self.out and self.out / "runs" / f"{self._folder_name(row)}-seed{seed}"
         model, data = options.pop("model", None), options.pop("data")
         if model in self.bases:  # a base is whole
             options = {key: value for key, value in options.items() if key not in ("weights", "mean", "std")}
         options["teacher"] = [self.bases.get(name, name) for name in options.get("teacher", ())]
-        if len(options.get("size", ())) == 1:
-            options["size"] = options["size"][0]
         options |= {"seed": seed, "device": self.device, "out": folder, "force": self.again}
         options |= {"method": row.plan.objective, "addons": row.plan.parts, "resume": bool(folder) and not self.again}
         with warnings.catch_warnings(action="ignore", category=StockadeWarning):
@@ -145,5 +153,5 @@ class Trial:
         code = [*map(catalogue.fingerprint, (row.plan.objective, *row.plan.parts))]
         key = repr((settings, code + digests, row.threat))
         if row.is_base:  # each has data of its own, so only its name tells it from another
-            return f"base-{hashlib.sha256((key + row.name).encode()).hexdigest()[:8]}"
-        return f"{catalogue.id_of(row.plan.objective)}-{hashlib.sha256(key.encode()).hexdigest()[:8]}"
+            return f"base-{short_hash(key + row.name)}"
+        return f"{catalogue.id_of(row.plan.objective)}-{short_hash(key)}"

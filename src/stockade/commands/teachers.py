@@ -8,9 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from stockade.commands.inputs import ModelName, Naming, describe
+from stockade.commands.inputs import ModelName, Naming, describe, frozen_copy
 from stockade.commands.trainee import Trainee, knows_the_task
-from stockade.core.borrowing import copy_of, unwrapped
 from stockade.core.errors import InputError, require
 from stockade.core.model import Model
 from stockade.core.subject import count_outputs
@@ -49,8 +48,7 @@ def ready(
     """Frozen copies, then notes and warnings."""
     teachers, notes, doubts = list[Model](), list[str](), list[str]()
     for given in opened:
-        teacher = copy_of(given).to(device).float().eval().requires_grad_(False)
-        teacher.network = unwrapped(teacher.network)
+        teacher = frozen_copy(given, device)
         own = (note for note in given.card.notes if note not in trainee.notes)
         notes += [f"Teacher: {re.sub('--(weights|mean|std)', _FLAG, note)}" for note in own]
         if for_features:

@@ -202,9 +202,10 @@ def combine(
     if method is None and teachers:
         compressing = "knowledge-distillation" if threat is None else "rslad"
         method = compressing if student else "feature-map-distillation"
-    noisy = any(isinstance(part, GaussianNoise) for part in resolve_parts(listed(addons)))
+    parts = resolve_parts(listed(addons))
+    noisy = any(isinstance(part, GaussianNoise) for part in parts)
     method = method or ("standard" if threat is None or noisy else "auto-at")
-    combination = Combination.of(method, listed(addons), extra_data=extra_data, teachers=teachers)
+    combination = Combination.of(method, parts, extra_data=extra_data, teachers=teachers)
     norms = getattr(combination.objective, "norms", None)
     if norms or threat is not None:
         threat = check_threat(threat, norms or ("linf", "l2", "l1"), catalogue.id_of(combination.objective))

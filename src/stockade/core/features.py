@@ -103,7 +103,7 @@ def stage_ends(sites: Sequence[Site]) -> list[Site]:
 
 def is_on_trunk(node: Any, source: Any, root: Any) -> bool:
     """Whether all paths through an autograd graph, of which there are some, pass this node."""
-    return _reaches(root, source, None) and not _reaches(root, source, node)
+    return not _reaches(root, source, node) and _reaches(root, source, None)
 
 
 def _reaches(root: Any, goal: Any, avoiding: Any) -> bool:

@@ -59,8 +59,7 @@ def _trained(generator: nn.Module, losses: Losses, lesson: Lesson, epochs: int) 
 class ApeGan:
     """An encoder-decoder learns to turn FGSM examples back into clean images that a critic takes for real.
 
-    Its loss is fidelity * MSE(G(x'), x) - realism * log D(G(x')). The authors' realism of 0.02 is for
-    long runs. Shen et al. 2017.
+    Its loss is fidelity * MSE(G(x'), x) - realism * log D(G(x')). The authors' realism is 0.02. Shen et al. 2017.
     """
 
     epochs: int | None = None
@@ -150,11 +149,11 @@ class DefenseGan:
             made = context.state.net(self.nearest(pixels.detach(), context, restarts))
         return with_gradient_of(made, pixels)
 
-    def nearest(self, pixels: Tensor, context: Context, restarts: int, size: int = _LATENTS) -> Tensor:
+    def nearest(self, pixels: Tensor, context: Context, restarts: int) -> Tensor:
         """The best latent found for each image."""
         with torch.inference_mode(False), torch.enable_grad():
             aims = pixels.repeat_interleave(restarts, 0).clone()
-            latents = (context.normal(len(aims), size) / size**0.5).requires_grad_()
+            latents = (context.normal(len(aims), _LATENTS) / _LATENTS**0.5).requires_grad_()
             optimiser = torch.optim.SGD([latents], self.rate, momentum=0.7)
             for step in range(self.steps + 1):
                 errors = (context.state.net(latents) - aims).square().flatten(1).mean(1)
@@ -163,7 +162,7 @@ class DefenseGan:
                     (latents.grad,) = torch.autograd.grad(errors.sum(), latents)
                     optimiser.step()
         best = errors.view(-1, restarts).argmin(1)
-        return latents.detach().view(-1, restarts, size)[torch.arange(len(best)), best]
+        return latents.detach().view(-1, restarts, _LATENTS)[torch.arange(len(best)), best]
 
     def propose(self, problem: Problem, context: Context) -> Tensor:
         """Reparameterisation: a wrong answer among the generator's own images, then the nearest allowed point."""

@@ -14,7 +14,7 @@ from torch import Tensor
 from stockade.core.classifier import with_gradient_of
 from stockade.core.errors import require
 from stockade.core.guarded import Context
-from stockade.guards.filters import TO_RGB, TO_YCBCR, recoloured
+from stockade.guards.filters import TO_RGB, TO_YCBCR, BitDepth, recoloured
 
 _SMALL = 64 * 64  # pixels; up to this, tensors outrun a call of the codec for each image
 _ANGLES = torch.outer(torch.arange(8.0), torch.arange(8.0) + 0.5) * math.pi / 8
@@ -44,9 +44,8 @@ class Jpeg:
 
     def purify(self, pixels: Tensor, context: Context) -> Tensor:
         if pixels[0, 0].numel() <= _SMALL:
-            levels = with_gradient_of((pixels.detach() * 255).round_().div_(255), pixels)
-            imitated = self.imitated(levels)
-            return with_gradient_of((imitated.detach() * 255).round_().div_(255), imitated)
+            in_8_bits = BitDepth(bits=8).purify
+            return in_8_bits(self.imitated(in_8_bits(pixels, context)), context)
         coded = self.coded(pixels.detach())
         return with_gradient_of(coded, self.imitated(pixels)) if pixels.requires_grad else coded
 

@@ -14,6 +14,7 @@ from stockade.core.features import rewriting
 from stockade.core.guarded import Context, State
 from stockade.core.heads import find_heads, resize_heads
 from stockade.core.model import Model
+from stockade.core.problem import indices
 from stockade.core.threats import TINY, per_image
 from stockade.guards.lesson import Lesson, attacks_named
 from stockade.training.objectives.one_step import Standard
@@ -114,7 +115,7 @@ class RandomEnsemble(_Retrained):
 
     def classify(self, pixels: Tensor, context: Context) -> Tensor:
         choices = context.integers(self.members, len(pixels))
-        groups = [(choices == number).nonzero().squeeze(1) for number in range(self.members)]
+        groups = [indices(choices == number) for number in range(self.members)]
         members = zip((context.model, *context.state.net), groups, strict=True)
         answers = [member(pixels[rows]).reshape(len(rows), -1) for member, rows in members if len(rows)]
         return torch.cat(answers)[torch.cat(groups).argsort()]

@@ -48,18 +48,23 @@ class ComparisonReport(Report):
         row: dict[str, Any] = {"name": name, "images": done[0]["images"] if done else 0, "runs": runs}
         if not done:
             return row
-        for kind in ("clean", "pgd", "robust", "certified"):
+        for kind in ("clean", "pgd", "ignoring", "robust", "certified"):
             if f"{kind}_correct" in done[0]:
                 row[f"{kind}_accuracy"] = mean(run[f"{kind}_correct"] / run["images"] for run in done)
+        row["robust_interval"] = wilson_interval(row["robust_accuracy"] * row["images"], row["images"])
+        row["seconds"] = mean(run["seconds"] for run in done)
+        return row | cls.details(row, done)
+
+    @classmethod
+    def details(cls, row: dict[str, Any], done: list[dict[str, Any]]) -> dict[str, Any]:
+        """What only this kind of table has."""
         robust = [run["robust_correct"] / run["images"] for run in done]
-        return row | {
+        return {
             "attacks": {
                 name: mean(run["attacks"][name] / run["images"] for run in done) for name in done[0]["attacks"]
             },
-            "robust_interval": wilson_interval(row["robust_accuracy"] * row["images"], row["images"]),
             "robust_range": (min(robust), max(robust)),
             "masks_gradients": row["pgd_accuracy"] - row["robust_accuracy"] > _MASKING,
-            "seconds": mean(run["seconds"] for run in done),
         }
 
     def cells(self) -> list[list[str]]:

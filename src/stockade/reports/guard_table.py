@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from statistics import mean
 from typing import Any, ClassVar
 
-from stockade.core.statistics import wilson_interval
 from stockade.core.threats import Threat
 from stockade.reports.comparison import ComparisonReport
 from stockade.reports.robustness import percent
@@ -26,17 +25,10 @@ class GuardTable(ComparisonReport):
         )
 
     @classmethod
-    def summarise(cls, name: str, runs: list[dict[str, Any]]) -> dict[str, Any]:
-        done = [run for run in runs if "error" not in run]
-        row: dict[str, Any] = {"name": name, "images": done[0]["images"] if done else 0, "runs": runs}
-        if done:
-            for kind in ("clean", "ignoring", "robust"):
-                row[f"{kind}_accuracy"] = mean(run[f"{kind}_correct"] / run["images"] for run in done)
-            for key in ("added_milliseconds", "false_alarm_rate", "seconds"):
-                row[key] = None if done[0][key] is None else mean(run[key] for run in done)
-            row["robust_interval"] = wilson_interval(row["robust_accuracy"] * row["images"], row["images"])
-            row["setting"] = done[0]["setting"]
-        return row
+    def details(cls, row: dict[str, Any], done: list[dict[str, Any]]) -> dict[str, Any]:
+        keys = "added_milliseconds", "false_alarm_rate"
+        means = {key: None if done[0][key] is None else mean(run[key] for run in done) for key in keys}
+        return means | {"setting": done[0]["setting"]}
 
     def cells(self) -> list[list[str]]:
         headings = "Guard, Images, Clean, Ignoring it, Adaptive, 95% interval, False alarms, Added ms, Seconds, Remarks"

@@ -134,7 +134,7 @@ class Rslad(_Adversarial):
         _check_share("rslad", self.alpha)
 
     def fitted(self, model: nn.Module, course: Course) -> Course:
-        """Soft labels pay off only once the student can fit them, which takes SGD hundreds of epochs."""
+        """In short runs Muon gave more robustness and accuracy than SGD; see docs/figures.md."""
         faster = replace(course.recipe, optimiser="muon", weight_decay=0.01, schedule="triangle")
         return replace(course, recipe=faster) if suits_muon(model, course) else course
 
