@@ -6,7 +6,24 @@ from typing import TYPE_CHECKING
 from stockade.core.errors import InputError, StockadeWarning
 
 if TYPE_CHECKING:
-    from stockade.commands import L0, L1, L2, Linf, attack, audit, certify, compare, demo, guard, load, methods, train
+    from stockade.commands import (
+        L0,
+        L1,
+        L2,
+        Linf,
+        attack,
+        audit,
+        certify,
+        compare,
+        demo,
+        guard,
+        load,
+        methods,
+        plant,
+        repair,
+        scan,
+        train,
+    )
 
 __version__ = "0.1.0"
 __all__ = [
@@ -24,6 +41,9 @@ __all__ = [
     "guard",
     "load",
     "methods",
+    "plant",
+    "repair",
+    "scan",
     "train",
 ]
 

@@ -35,6 +35,10 @@ def _lead(logits: Tensor, classes: Tensor) -> Tensor:
     return pick(logits, classes) - without(logits, classes).max(1).values
 
 
+def cross_entropies(logits: Tensor, classes: Tensor) -> Tensor:
+    return F.cross_entropy(logits, classes, reduction="none")
+
+
 def cross_entropy(problem: Problem) -> Loss:
     return _towards_goal(problem, lambda logits, classes: pick(logits.log_softmax(1), classes))
 

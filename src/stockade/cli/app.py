@@ -235,6 +235,102 @@ def guard(
     return _conclude(stockade.guard(model, data, threat, method=method, **options), run)
 
 
+@app.command(sort_key=4.6)
+def scan(
+    *,
+    model: str,
+    data: Path | None = None,
+    method: str | None = None,
+    references: Annotated[tuple[str, ...], Parameter(consume_multiple=True)] = (),
+    fail_on_backdoor: bool = False,
+    minutes: float | None = None,
+    outputs: Outputs | None = None,
+    tune: Annotated[bool, Parameter(negative="--no-tune")] = True,
+    naming: ModelOptions | None = None,
+    reading: DataOptions | None = None,
+    run: RunOptions | None = None,
+) -> int:
+    """Does this model hold a backdoor, and for which class?
+
+    Args:
+        model: As for audit.
+        data: Clean images, labelled or not. Without any, give --size if the model does not say it.
+        method: A scanner from `stockade methods`, or file.py:Class. By default auto-scan, or mm-bd without data.
+        references: At least 19 model folders, known to be clean, to rank this model among.
+        fail_on_backdoor: Exit with status 1 unless the verdict is clean.
+        minutes: A limit on the search. The default scan fits itself to it, by dropping classes early.
+        outputs: What the model returns, in place of the guess.
+        tune: Search on a faster copy of the model.
+    """
+    options = keywords(naming, reading, run)
+    options.update(references=references, fail_on_backdoor=fail_on_backdoor, minutes=minutes, outputs=outputs)
+    return _conclude(stockade.scan(model, data, method=method, tune=tune, **options), run)
+
+
+@app.command(sort_key=4.7)
+def repair(
+    *,
+    model: str,
+    data: Path | None = None,
+    method: str | None = None,
+    test_data: Path | None = None,
+    rescan: Annotated[bool, Parameter(negative="--no-rescan")] = True,
+    fail_on_backdoor: bool = False,
+    minutes: float | None = None,
+    outputs: Outputs | None = None,
+    naming: ModelOptions | None = None,
+    reading: DataOptions | None = None,
+    run: RunOptions | None = None,
+) -> int:
+    """Remove a backdoor from a copy of a model, and scan that again.
+
+    Args:
+        model: As for audit.
+        data: Clean images that you trust, labelled or not.
+        method: A repair from `stockade methods`, or file.py:Class. By default auto-repair, or clp without data.
+        test_data: Images to report accuracy on. By default a fifth of the data.
+        rescan: Scan the result.
+        fail_on_backdoor: Exit with status 1 unless that scan's verdict is clean.
+        minutes: A limit on the whole. Each scan gets up to a third of it.
+        outputs: What the model returns, in place of the guess.
+    """
+    require(run is not None and run.out is not None, "Give --out, the folder to save the model in.")
+    options = keywords(naming, reading, run)
+    options.update(test_data=test_data, rescan=rescan, fail_on_backdoor=fail_on_backdoor, minutes=minutes)
+    return _conclude(stockade.repair(model, data, method=method, outputs=outputs, **options), run)
+
+
+@app.command(sort_key=4.8)
+def plant(
+    *,
+    data: Path,
+    model: str | None = None,
+    method: str | None = None,
+    target: str | None = None,
+    test_data: Path | None = None,
+    epochs: int | None = None,
+    augment: bool = False,
+    naming: ModelOptions | None = None,
+    reading: DataOptions | None = None,
+    run: RunOptions | None = None,
+) -> int:
+    """Make a poisoned copy of the data with a test backdoor and, given a model, a backdoored model.
+
+    Args:
+        data: As for audit. With a trained model it needs no labels.
+        model: A built-in architecture, or any model to train or to fine-tune.
+        method: A backdoor from `stockade methods`, as in blend:rate=0.05, or file.py:Class. By default badnets.
+        target: The class that the trigger leads to, by name or index.
+        test_data: Images to measure the model on. By default a tenth of the data.
+        epochs: Passes over the poisoned data.
+        augment: Shift and mirror the images in training, which moves the trigger too.
+    """
+    require(run is not None and run.out is not None, "Give --out, the folder to save the poisoned data in.")
+    options = keywords(naming, reading, run)
+    options.update(target=target, test_data=test_data, epochs=epochs, augment=augment)
+    return _conclude(stockade.plant(model, data, method=method, **options), run)
+
+
 @app.command(sort_key=5)
 def compare(
     experiment: Path,

@@ -71,10 +71,10 @@ class RecipeOptions:
     "The peak learning rate."
     weight_decay: float | None = None
     "As in 5e-4."
-    optimiser: Literal["sgd", "adam", "muon"] | None = None
+    optimiser: Literal["sgd", "adam", "muon", "lamb"] | None = None
     "Give a --rate that suits it too."
-    schedule: Literal["steps", "triangle"] | None = None
-    "The rate drops tenfold twice, or rises and falls linearly."
+    schedule: Literal["steps", "triangle", "cosine"] | None = None
+    "The rate drops tenfold twice, rises and falls linearly, or falls as a cosine."
     augment: Annotated[bool | None, Parameter(negative="--no-augment")] = None
     "Random shifts and mirroring. By default on for colour images."
 

@@ -6,6 +6,9 @@ from stockade.commands.comparison import compare
 from stockade.commands.demonstration import demo
 from stockade.commands.guarding import guard
 from stockade.commands.listing import methods
+from stockade.commands.planting import plant
+from stockade.commands.repairing import repair
+from stockade.commands.scanning import scan
 from stockade.commands.training import train
 from stockade.core.threats import L0, L1, L2, Linf
 from stockade.files.models import load
@@ -23,5 +26,8 @@ __all__ = [
     "guard",
     "load",
     "methods",
+    "plant",
+    "repair",
+    "scan",
     "train",
 ]

@@ -19,7 +19,7 @@ from stockade.auditing.guard_figures import guard_figures
 from stockade.auditing.search import Case, Search
 from stockade.auditing.single import run_attack
 from stockade.commands.examination import Examination, Options, examine
-from stockade.commands.inputs import ModelName, check_gate, check_threat, describe, listed
+from stockade.commands.inputs import ModelName, check_gate, check_threat, class_index, describe, listed
 from stockade.core import catalogue
 from stockade.core.borrowing import borrowed
 from stockade.core.errors import require
@@ -139,7 +139,8 @@ def attack(
 
     with examine(model, data, seed, device, options) as examination:
         subject = examination.subject
-        aim = None if target is None else _class_index(target, examination)
+        names, classes = examination.images.class_names, examination.subject.judge.readout.classes
+        aim = None if target is None else class_index(target, names, classes)
         search = partial(run_attack, attack=attacker, addons=wrappers)
         before = replace(subject.judge.passes)
         report, _ = examination.run([threat], search, name, aim, cam)
@@ -182,17 +183,6 @@ def plan_attack(
 def default_norm(method: str) -> str:
     """The norm that an attack works in unless it is told another."""
     return getattr(catalogue.resolve(method, "attack", Attack), "norms", _NORMS)[0]
-
-
-def _class_index(target: int | str, examination: Examination) -> int:
-    names, classes = examination.images.class_names or (), examination.subject.judge.readout.classes
-    if isinstance(target, str) and names.count(target) == 1:
-        return names.index(target)
-    require(
-        str(target).isdecimal() and int(target) < classes,
-        f"The target {target!r} is not one of the model's classes. Give a class name, or 0 to {classes - 1}.",
-    )
-    return int(target)
 
 
 def _transfer_source(name: ModelName, examination: Examination, stack: ExitStack) -> Forward:

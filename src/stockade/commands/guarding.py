@@ -13,7 +13,7 @@ import torch
 
 from stockade.commands.auditing import audit
 from stockade.commands.examination import NEAR_CHANCE
-from stockade.commands.holding_out import split, without_copies
+from stockade.commands.holding_out import shuffled, split, without_copies
 from stockade.commands.inputs import (
     ModelName,
     Naming,
@@ -183,7 +183,7 @@ def _divided(
     notes, doubts = list[str](), list[str]()
     if learns:
         images, notes, doubts = without_copies(images, given, "guards'", most=0.5)
-    held_out, images = (_shuffled(part, seed) for part in (given, images if learns else given))
+    held_out, images = (shuffled(part, seed) for part in (given, images if learns else given))
     count = min(len(held_out) * 2 // 3, _CALIBRATING) * calibrates
     least = math.ceil(1 / false_alarms)
     require(
@@ -196,10 +196,6 @@ def _divided(
     if len(images) > (most := max(_MOST_VALUES // math.prod(images.shape), 128)):
         notes += [f"The guards learned from {most:,} of the {len(images):,} images, to save memory."] * learns
     return images[:most], held_out[:count], held_out[count:][:_CHECKED], notes, doubts
-
-
-def _shuffled(images: Images, seed: int) -> Images:
-    return images[torch.randperm(len(images), generator=torch.Generator().manual_seed(seed % 2**63))]
 
 
 def _counts(guarded: Guarded, bare: Subject, images: Images, device: torch.device) -> dict[str, Any]:

@@ -16,6 +16,16 @@ def split(images: Images, count: int, seed: int) -> tuple[Images, Images]:
     return images[order[count:].sort().values], images[order[:count].sort().values]
 
 
+def shuffled(images: Images, seed: int) -> Images:
+    return images[torch.randperm(len(images), generator=torch.Generator().manual_seed(seed % 2**63))]
+
+
+def distinct(images: Images) -> Images:
+    """One of each image, so that any held-out share is new."""
+    firsts = {digest: position for position, digest in reversed(list(enumerate(_hashes(images))))}
+    return images[torch.tensor(sorted(firsts.values()))]
+
+
 def without_copies(images: Images, held_out: Images, name: str, most: float) -> tuple[Images, list[str], list[str]]:
     """The images less any copy of a held-out one, then notes and warnings. Above the share `most`, copies stay."""
     taken = set(_hashes(held_out))

@@ -91,8 +91,8 @@ def with_training_noise(method: Any, model: Model) -> Any:
     return replace(method, sigma=known[0].sigma if known else method.size)
 
 
-def open_labelled(data: object, naming: Naming, seed: int, card: Card | None, model: Model | None = None) -> Images:
-    """With `model`, which must be in eval mode, the labels are checked against its class count."""
+def open_images(data: object, naming: Naming, seed: int, card: Card | None, model: Model | None = None) -> Images:
+    """With `model`, which must be in eval mode, any labels are checked against its class count."""
 
     def count_classes(shape: tuple[int, ...]) -> int:
         assert model is not None
@@ -102,12 +102,26 @@ def open_labelled(data: object, naming: Naming, seed: int, card: Card | None, mo
     options: dict[str, Any] = {name: naming.get(name) for name in ("classes", "size", "limit", "first")}
     if isinstance(options["size"], Integral):
         options["size"] = (options["size"],) * 2
-    images = read_images(data, card=card, seed=seed, count_classes=None if model is None else count_classes, **options)
+    return read_images(data, card=card, seed=seed, count_classes=None if model is None else count_classes, **options)
+
+
+def open_labelled(data: object, naming: Naming, seed: int, card: Card | None, model: Model | None = None) -> Images:
+    images = open_images(data, naming, seed, card, model)
     require(
         images.labels is not None,
         "The data has no labels, and accuracy needs them. Give a folder of class folders, a CSV, or (images, labels).",
     )
     return images
+
+
+def class_index(target: int | str, names: Sequence[str] | None, classes: int) -> int:
+    if isinstance(target, str) and names and names.count(target) == 1:
+        return names.index(target)
+    require(
+        str(target).isdecimal() and int(target) < classes,
+        f"The target {target!r} is not one of the model's classes. Give a class name, or 0 to {classes - 1}.",
+    )
+    return int(target)
 
 
 def check_threat(threat: object, norms: Sequence[str], method: str, needs_eps: bool = True) -> Threat:
@@ -128,13 +142,13 @@ def describe(value: object) -> Any:
 
 
 def input_settings(
-    name: ModelName | None, model: Model, data: object, images: Images, naming: Naming
+    name: ModelName | None, model: Model | None, data: object, images: Images, naming: Naming
 ) -> dict[str, Any]:
-    classes, card = naming.get("classes"), model.card
+    classes, card = naming.get("classes"), Card() if model is None else model.card
     return {
         "model": describe(name),
         "weights": describe(naming.get("weights")),
-        "weights_sha256": model.digest(),
+        "weights_sha256": model and model.digest(),
         "mean": card.mean,
         "std": card.std,
         "logits": card.logits,

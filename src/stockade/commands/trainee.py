@@ -33,7 +33,7 @@ class Trainee:
 def open_trainee(name: ModelName, data: object, naming: Naming, seed: int, device: torch.device) -> Trainee:
     if isinstance(name, str) and zoo.knows(name) and naming.get("weights") is None:
         images = open_labelled(data, naming, seed, None)
-        return Trainee(fresh_model(name, images, naming, device), images, _class_count(images))
+        return Trainee(fresh_model(name, images, naming, device), images, class_count(images))
 
     # The task allows a backbone without a head. The head that it gets is replaced below, or suits the data.
     model = copy_of(open_model(name, naming, Task((), 2))).to(device).float().eval()
@@ -46,7 +46,7 @@ def open_trainee(name: ModelName, data: object, naming: Naming, seed: int, devic
     numbered = known is not None and are_other_numbers(known)
     images = open_labelled(data, naming, seed, model.card if numbered else replace(model.card, class_names=None))
     probe = images[:8].pixels(device)
-    classes, own = max(count_outputs(model, probe), 2), _class_count(images)
+    classes, own = max(count_outputs(model, probe), 2), class_count(images)
 
     matches = match_names(images.class_names, known) if images.class_names and known else []
     by_name = bool(matches) and all(len(match) == 1 for match in matches)
@@ -78,7 +78,7 @@ def open_trainee(name: ModelName, data: object, naming: Naming, seed: int, devic
 
 
 def fresh_model(name: str, images: Images, naming: Naming, device: torch.device) -> Model:
-    return describing(open_model(name, naming, Task(images.shape, _class_count(images))).to(device), images)
+    return describing(open_model(name, naming, Task(images.shape, class_count(images))).to(device), images)
 
 
 def describing(model: Model, images: Images) -> Model:
@@ -88,7 +88,7 @@ def describing(model: Model, images: Images) -> Model:
     return model
 
 
-def _class_count(images: Images) -> int:
+def class_count(images: Images) -> int:
     assert images.labels is not None
     classes = len(images.class_names or range(int(images.labels.max()) + 1))
     require(classes >= 2, "The data has only one class, and a classifier needs at least two.")

@@ -96,6 +96,11 @@ def convolutional(model: nn.Module, sites: Sequence[Site]) -> list[Site]:
     return [site for site in sites if len(site.shape) == 3 and site.shape[0] in widths]
 
 
+def last_linear(sites: Sequence[Site]) -> Site | None:
+    """The head, whose input is the last hidden layer."""
+    return next((site for site in sites[::-1] if isinstance(site.layer, nn.Linear) and len(site.takes) == 1), None)
+
+
 def stage_ends(sites: Sequence[Site]) -> list[Site]:
     """The last site on the trunk at each resolution, and then at each width of any flat layers."""
     return list({site.shape[-2:]: site for site in sites if site.on_trunk}.values())

@@ -17,9 +17,9 @@ def is_first_process() -> bool:
 
 
 @contextmanager
-def progress(description: str, total: float) -> Iterator[Callable[..., None]]:
+def progress(description: str | None, total: float) -> Iterator[Callable[..., None]]:
     """Yield a function that takes the amount done, and any detail. Silent unless standard error is a terminal."""
-    if not sys.stderr.isatty() or not is_first_process():
+    if description is None or not sys.stderr.isatty() or not is_first_process():
         yield lambda done, detail="": None
         return
 
@@ -31,6 +31,20 @@ def progress(description: str, total: float) -> Iterator[Callable[..., None]]:
     with Progress(*columns, details, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(description, total=total, detail="")
         yield lambda done, detail="": bar.update(task, completed=done, detail=detail)
+
+
+@contextmanager
+def counter(description: str, total: float) -> Iterator[Callable[[int], None]]:
+    """As `progress`, but the function takes the amount just done."""
+    with progress(description, total) as show:
+        done = 0
+
+        def tick(amount: int) -> None:
+            nonlocal done
+            done += amount
+            show(done)
+
+        yield tick
 
 
 class OutOfTime(Exception):

@@ -141,7 +141,7 @@ class L1(Threat):
         """The exact Euclidean projection on ball and range together (Croce and Hein 2021)."""
         offsets = points - clean
         room = (offsets.sign().clamp_min_(0) - clean).abs_()
-        sizes = _shrink_to_sum(offsets.abs().flatten(1), room.flatten(1), self.eps)
+        sizes = shrink_to_sum(offsets.abs().flatten(1), room.flatten(1), self.eps)
         return sizes.view_as(clean).copysign_(offsets).add_(clean).clamp_(0, 1)
 
     def direction(self, gradient: Tensor, count: Tensor | int = 1) -> Tensor:
@@ -176,7 +176,7 @@ class L0(Threat):
         return self.project(clean, noise.uniform(*clean.shape[1:]))
 
 
-def _shrink_to_sum(sizes: Tensor, room: Tensor, total: float) -> Tensor:
+def shrink_to_sum(sizes: Tensor, room: Tensor, total: Tensor | float) -> Tensor:
     """`clip(sizes - cut, 0, room)`, with each row's least `cut` that brings its sum down to `total`.
 
     The sum is piecewise linear in `cut`, so Newton's method, kept inside a bracket, needs about 8 rounds.

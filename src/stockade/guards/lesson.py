@@ -12,8 +12,8 @@ from stockade.attacks.against_detectors import BoundaryBisection
 from stockade.attacks.pgd import Pgd
 from stockade.core import catalogue
 from stockade.core.classifier import Classifier
-from stockade.core.errors import require
-from stockade.core.features import Site, find_sites
+from stockade.core.errors import InputError, require
+from stockade.core.features import Site, find_sites, last_linear
 from stockade.core.guarded import Context, Pipeline, State
 from stockade.core.images import Images
 from stockade.core.model import Model
@@ -148,9 +148,9 @@ class Lesson:
 
     def head(self) -> str:
         """The last linear layer, whose input is the last hidden one."""
-        heads = [site.name for site in self.sites if isinstance(site.layer, nn.Linear) and len(site.takes) == 1]
-        require(heads, "This guard reads the input of the model's last linear layer, and none was found.")
-        return heads[-1]
+        if (head := last_linear(self.sites)) is None:
+            raise InputError("This guard reads the input of the model's last linear layer, and none was found.")
+        return head.name
 
     def epochs_for(self, steps: int) -> int:
         """Small networks need a number of steps, whatever the number of images."""

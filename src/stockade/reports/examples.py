@@ -1,14 +1,16 @@
 """Adversarial examples as files and as pictures."""
 
 import zipfile
+from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from stockade.core.errors import require
+from stockade.core.images import Images
 from stockade.core.tally import Tally
 
 if TYPE_CHECKING:
@@ -16,7 +18,6 @@ if TYPE_CHECKING:
 
 
 def write_npz(tally: Tally, path: Path) -> None:
-    """The same file as `numpy.savez` would write, without holding all the images at once."""
     positions = tally.broken_positions
     originals = tally.images[positions]
     columns = {
@@ -25,18 +26,24 @@ def write_npz(tally: Tally, path: Path) -> None:
         "predictions": tally.predictions[positions].numpy(),
         "distances": tally.distances[positions].numpy(),
     }
-    if originals.files is not None:
-        columns["files"] = np.array(originals.files, dtype=str)
-    channels, height, width = originals.shape
-    header = {"descr": np.dtype("f4").str, "fortran_order": False, "shape": (len(positions), height, width, channels)}
+    write_images(path, columns, originals, (examples for _, examples in tally.example_chunks()), torch.float32)
+
+
+def write_images(
+    path: Path, columns: dict[str, Any], like: Images, chunks: Iterable[Tensor], dtype: torch.dtype
+) -> None:
+    """The same file as `numpy.savez` would write, without holding all the images at once."""
+    if like.files is not None:
+        columns = columns | {"files": np.array(like.files, dtype=str)}
+    shape, kind = (len(like), *like.shape[1:], like.shape[0]), torch.empty(0, dtype=dtype).numpy().dtype
     with zipfile.ZipFile(path, "w") as archive:
         for name, column in columns.items():
             with archive.open(f"{name}.npy", "w") as member:
-                np.lib.format.write_array(member, column)
+                np.lib.format.write_array(member, np.asarray(column))
         with archive.open("images.npy", "w", force_zip64=True) as member:
-            np.lib.format.write_array_header_1_0(member, header)
-            for _, examples in tally.example_chunks():
-                member.write(examples.permute(0, 2, 3, 1).numpy().tobytes())
+            np.lib.format.write_array_header_1_0(member, {"descr": kind.str, "fortran_order": False, "shape": shape})
+            for chunk in chunks:
+                member.write(chunk.permute(0, 2, 3, 1).numpy().tobytes())
 
 
 def check_png(channels: int) -> None:

@@ -1,6 +1,7 @@
 """Self-contained HTML pages. Pictures are embedded, and all text from users is escaped."""
 
 import io
+from collections.abc import Callable
 from typing import Any
 
 import jinja2
@@ -24,7 +25,7 @@ def render(template: str, report: object) -> str:
     )
     environment.filters.update(percent=percent, eps=format_eps, thousands="{:,}".format, power=power)
     environment.globals.update({name: chart for name, chart in vars(charts).items() if name.endswith("_chart")})
-    environment.globals.update(gallery=gallery)
+    environment.globals.update(gallery=gallery, trigger_pictures=trigger_pictures)
     return environment.get_template(template).render(report=report)
 
 
@@ -42,13 +43,22 @@ def _overlaid(pixels: Tensor, heat: Tensor) -> Tensor:
     return 0.4 * pixels.mean(0) + 0.6 * torch.from_numpy(colours[..., :3]).permute(2, 0, 1).float()
 
 
+def _compared(clean: Tensor, changed: Tensor) -> tuple[list[str], float]:
+    """Pictures of an image, of the change to it and of the result; and how much the second is amplified."""
+    gain = 0.5 / max((changed - clean).abs().max().item(), 1e-9)
+    return [_png(image) for image in (clean, 0.5 + gain * (changed - clean), changed)], gain
+
+
+def trigger_pictures(trigger: Callable[[Tensor], Tensor], example: Tensor) -> tuple[list[str], float]:
+    return _compared(example, trigger(example[None])[0])
+
+
 def gallery(report: RobustnessReport, count: int = 8) -> list[dict[str, Any]]:
     tally, heat = report.tally, report.activation_maps
     positions = tally.shown_positions() if heat else tally.shown_positions(count)
     originals, entries = tally.images[positions], []
     for row, (clean, example) in enumerate(zip(originals.pixels(), tally.examples(positions), strict=True)):
-        change, position = example - clean, positions[row]
-        gain = 0.5 / max(change.abs().max().item(), 1e-9)
+        position, (pictures, gain) = positions[row], _compared(clean, example)
         entries.append(
             {
                 "name": f"image {int(originals.indices[row])}" if originals.files is None else originals.files[row],
@@ -56,7 +66,7 @@ def gallery(report: RobustnessReport, count: int = 8) -> list[dict[str, Any]]:
                 "prediction": originals.class_name(int(tally.predictions[position])),
                 "distance": tally.distances[position].item(),
                 "gain": gain,
-                "pictures": [_png(image) for image in (clean, 0.5 + gain * change, example)],
+                "pictures": pictures,
                 "maps": heat
                 and [_png(_overlaid(clean, heat.clean[row])), _png(_overlaid(example, heat.attacked[row]))],
             }

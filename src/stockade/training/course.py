@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -42,6 +42,7 @@ class Course:
     validation: "Validation | None" = None
     pretrained: bool = False  # whether the starting weights are worth anything
     budget: int | None = None  # a number of batches, fitted to the time, in place of the recipe's epochs
+    until: Callable[[], bool] = bool  # asked after each batch; true ends the run there
     # Where the network is left to us: the choices, and the epochs that each must get to beat the one before.
     networks: Mapping[str, int] = field(default_factory=_NETWORKS.copy)
     speed: Speed = field(default_factory=Speed)

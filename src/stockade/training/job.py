@@ -113,12 +113,12 @@ class _Unsquashed(Edit):
         return self.readout.logits(run, inputs)
 
 
-def with_logits(model: Model, probe: Tensor) -> Model:
+def with_logits(model: Model, probe: Tensor, readout: Readout | None = None) -> Model:
     """The same network, giving one logit for each class whatever it ends in."""
     if isinstance(model, Guarded):
         return model
     with evaluating(model), torch.no_grad():
-        readout = Readout.detect(model, probe)
+        readout = readout or Readout.detect(model, probe)
     if readout.kind in ("logits", "log-softmax") and readout.outputs > 1:
         return model
     return Model(model.network, model.card, [*model.edits, _Unsquashed(readout)])

@@ -38,7 +38,7 @@ class History:
         return self.images / self.seconds if self.seconds else 0.0
 
 
-def fit(model: nn.Module, course: Course, description: str = "Training") -> History:
+def fit(model: nn.Module, course: Course, description: str | None = "Training") -> History:
     """Train `model` in place, from the store's checkpoint if it has one. It is left in eval mode, at its best."""
     run, feed = _Run(model, course), Feed(course)
     history, due = run.history, time.monotonic() + SAVE_EVERY
@@ -57,7 +57,10 @@ def fit(model: nn.Module, course: Course, description: str = "Training") -> Hist
             history.batches += 1
 
             epoch, diverged = number // course.batches_per_epoch + 1, not math.isfinite(sum(history.losses[-1:]))
-            if diverged or history.batches % course.batches_per_epoch == 0 or history.batches == course.batches:
+            if course.until():
+                history.stopped = "The run was ended early."
+            ended = history.stopped or history.batches == course.batches
+            if diverged or ended or history.batches % course.batches_per_epoch == 0:
                 run.review(epoch)
             if course.store.folder and course.ranks.share(time.monotonic() > due):
                 start = time.monotonic()

@@ -20,9 +20,33 @@ def make_optimiser(
     ]
     if recipe.optimiser == "muon":
         return Muon(groups, recipe.rate, dtype)
+    if recipe.optimiser == "lamb":
+        return Lamb(groups, recipe.rate)
     if recipe.optimiser == "adam":
         return torch.optim.Adam(groups, recipe.rate, foreach=True)
     return torch.optim.SGD(groups, recipe.rate, momentum=0.9, foreach=True)
+
+
+class Lamb(torch.optim.Optimizer):
+    """Adam, with each tensor's step a fixed share of its size, so one rate suits any trained model. You et al. 2020."""
+
+    def __init__(self, groups: Iterable[dict[str, Any]], rate: float) -> None:
+        super().__init__(groups, {"lr": rate})
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for weight in group["params"]:
+                if weight.grad is None:
+                    continue
+                if not (state := self.state[weight]):
+                    state.update(mean=torch.zeros_like(weight), square=torch.zeros_like(weight), steps=0)
+                state["steps"] += 1
+                mean = state["mean"].lerp_(weight.grad, 0.1) / (1 - 0.9 ** state["steps"])
+                square = state["square"].lerp_(weight.grad.square(), 0.001) / (1 - 0.999 ** state["steps"])
+                step = mean.div_(square.sqrt_().add_(1e-10)).add_(weight, alpha=group["weight_decay"])
+                size = weight.norm().clamp_min(1e-3 * weight.numel() ** 0.5)  # or a tensor of zeros would never move
+                weight.sub_(step.mul_(group["lr"] * size / (step.norm() + 1e-12)))
 
 
 class Muon(torch.optim.Optimizer):

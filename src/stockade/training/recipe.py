@@ -1,5 +1,6 @@
 """The settings of the optimiser and of the loop."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -12,9 +13,9 @@ class Recipe:
 
     epochs: int = 30
     batch_size: int = 128
-    optimiser: Literal["sgd", "adam", "muon"] = "sgd"
+    optimiser: Literal["sgd", "adam", "muon", "lamb"] = "sgd"
     rate: float = 0.1
-    schedule: Literal["steps", "triangle"] = "steps"
+    schedule: Literal["steps", "triangle", "cosine"] = "steps"
     drops: tuple[float, ...] = (0.5, 0.75)
     peak: float = 0.5
     weight_decay: float = 5e-4
@@ -26,12 +27,17 @@ class Recipe:
         require_positive(self, "weight_decay", or_zero=True)
         require(self.batch_size >= 2, f"Training needs a batch size of at least 2, not {self.batch_size}.")
         require(
-            self.optimiser in ("sgd", "adam", "muon"), f"The optimiser is sgd, adam or muon, not {self.optimiser!r}."
+            self.optimiser in ("sgd", "adam", "muon", "lamb"), f"The optimiser is sgd, adam, muon or lamb, not {self.optimiser!r}."
         )
-        require(self.schedule in ("steps", "triangle"), f"The schedule is steps or triangle, not {self.schedule!r}.")
+        require(
+            self.schedule in ("steps", "triangle", "cosine"),
+            f"The schedule is steps, triangle or cosine, not {self.schedule!r}.",
+        )
 
     def rate_at(self, done: float) -> float:
         """The rate when this share of the steps is done."""
+        if self.schedule == "cosine":
+            return self.rate * (1 + math.cos(math.pi * done)) / 2
         if self.schedule == "triangle":
             return self.rate * min(done / self.peak, (1 - done) / (1 - self.peak))
         return self.rate / 10 ** sum(done >= drop for drop in self.drops)

@@ -1,0 +1,1 @@
+"""Test backdoors, scanners that find them in a model, and repairs."""

@@ -1,0 +1,135 @@
+"""The default repair."""
+
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from stockade.backdoors.budgeted import Patch, Pattern
+from stockade.backdoors.finding import Finding
+from stockade.backdoors.inversion import Inversion, arms_for
+from stockade.backdoors.patient import Patient
+from stockade.backdoors.suspect import ANY, Suspect
+from stockade.backdoors.trigger import Aim, Trigger
+from stockade.core.classifier import Classifier
+from stockade.core.errors import require, require_positive
+from stockade.core.model import Model
+from stockade.training.batch import Batch, divergence
+from stockade.training.learner import Learner
+from stockade.training.recipe import Recipe
+
+_LIFE = 40  # rounds of one search
+_TEMPERATURE = 3
+
+
+def varied(trigger: Trigger, pixels: Tensor, strongest: float, widest: int) -> Tensor:
+    """The images with stronger or wider forms of the trigger. The smallest one that works is a sliver of the true."""
+    factors = 0.7 * (strongest / 0.7) ** torch.rand(len(pixels), 1, 1, 1, device=pixels.device)
+    if trigger.offset is not None:
+        return Trigger(offset=trigger.offset * factors)(pixels)
+    assert trigger.mask is not None
+    reach = int(torch.randint(widest + 1, ())) * max(min(pixels.shape[2:]) // 32, 1)
+    mask = F.max_pool2d(trigger.mask, 2 * reach + 1, 1, reach) if reach else (trigger.mask * factors).clamp(max=1)
+    return replace(trigger, mask=mask)(pixels)
+
+
+class Hunt:
+    """The triggers to unlearn: the scan's, those of searches that follow the model, and those that they left."""
+
+    def __init__(self, suspect: Suspect, found: Finding) -> None:
+        self.suspect, self.rounds = suspect, 0
+        self.first = [(one.trigger, one.aim) for one in found.triggers]
+        self.aims = list(dict.fromkeys(one.aim for one in found.triggers))
+        # Beyond the usual class's size it would be adversarial training, which costs accuracy.
+        sizes = [torch.tensor(found.details[name]) for name in ("patch", "pattern")]
+        self.most = [min(column.median().item(), 4 * column.min().item()) for column in sizes]
+        self.spent: list[tuple[Trigger, Aim]] = []
+        self.searches = self._fresh()
+
+    def _fresh(self) -> list[Inversion]:
+        searches = []
+        for style, most in zip((Patch(rounds=_LIFE), Pattern(rounds=_LIFE)), self.most, strict=True):
+            for search in Inversion.blocks(self.suspect, style, arms_for(self.aims, self.suspect.device)):
+                search.state["most"] = search.state["most"].clamp(max=most)
+                searches.append(search)
+        return searches
+
+    def _live(self) -> list[tuple[Trigger, Aim]]:
+        return [(search.triggers[arm], aim) for search in self.searches for arm, aim in enumerate(search.aims)]
+
+    def advance(self, model: Classifier) -> None:
+        self.rounds += 1
+        if self.rounds % _LIFE == 0:
+            self.spent += self._live()
+            self.searches = self._fresh()
+        for search in self.searches:
+            replace(search, model=model).run(1)
+
+    def stamp(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        """The images, each with some trigger; and that trigger's target."""
+        groups, stamped, targets = [self.first, self._live(), self.spent or self.first] * 2, [], list[int]()
+        for group, part in zip(groups, pixels.tensor_split(len(groups)), strict=True):
+            trigger, aim = group[int(torch.randint(len(group), ()))]
+            stamped.append(varied(trigger, part, *((5, 2) if group is self.first else (1.5, 1))))
+            targets += [ANY if aim.target is None else aim.target] * len(part)
+        return torch.cat(stamped), torch.tensor(targets, device=pixels.device, dtype=torch.long)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AutoRepair:
+    """Unlearns the scan's triggers, and each new one that turns up meanwhile, and keeps the model's own answers.
+
+    If the scan accused nothing, it treats the most suspect class, and keeps as much of the change as costs no accuracy.
+    """
+
+    steps: int = 300
+    rate: float = 2e-3  # as a share of each weight tensor's size
+    push: float = 1  # how far a trigger is to count against its target, in deviations of the logits
+    weight: float = 0.5  # of the loss on triggered images
+
+    def __post_init__(self) -> None:
+        require_positive(self, "steps", "rate", "weight")
+        require_positive(self, "push", or_zero=True)
+
+    def repair(self, patient: Patient) -> Model:
+        found = patient.scan()
+        require(found.triggers, "The time ran out in the first scan. Raise --minutes.")
+        method = self if found.verdict != "clean" else replace(self, steps=-(-self.steps // 3), weight=self.weight / 10)
+        recipe = Recipe(batch_size=48, optimiser="lamb", rate=self.rate, schedule="triangle", peak=0.1, weight_decay=0)
+        hunt = Hunt(patient.suspect, found)
+        model: Model = patient.train(patient.copy(), method, recipe, budget=method.steps, prepared={"hunt": hunt})
+        if found.verdict == "backdoored":
+            return model
+
+        @torch.no_grad()
+        def partly(share: float) -> Model:
+            between = patient.copy()
+            for weight, changed in zip(between.parameters(), model.parameters(), strict=True):
+                weight.lerp_(changed, share)
+            return between
+
+        return patient.boldest("share of the change", (1, 0.7, 0.5, 0.3), partly, 0.0025)
+
+    def craft(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
+        """A third of the images get a trigger. The rest are mixed a little, so that a few images go further."""
+        hunt, count = batch.prepared["hunt"], len(batch) // 3
+        shares = 0.4 * torch.rand(len(batch), 1, 1, 1, device=batch.clean.device) ** 2
+        shares[:count] = 0
+        clean = batch.clean.lerp(batch.clean.roll(1, 0), shares)
+        answers, (stamped, targets) = hunt.suspect.fast(clean), hunt.stamp(clean[:count])
+        aimed = targets[:, None] == torch.arange(answers.shape[1], device=answers.device)
+        answers[:count] -= self.push * answers.std(1).mean() * (aimed & (answers[:count].argmax(1) != targets)[:, None])
+        return torch.cat([stamped, clean[count:]]), answers
+
+    def step(self, learner: Learner, batch: Batch) -> Tensor:
+        if learner.updates % 2 == 0:
+            batch.prepared["hunt"].advance(learner.frozen())
+        return learner.learn(batch, self.craft(learner.model, batch))
+
+    def score(self, model: nn.Module, batch: Batch, crafted: tuple[Tensor, Tensor]) -> Tensor:
+        (pixels, answers), count = crafted, len(batch) // 3
+        # In eval mode, or triggered images would shift the batch statistics.
+        losses = divergence(answers / _TEMPERATURE, model.eval()(pixels) / _TEMPERATURE)
+        fading = min(1, 0.1 + 2.7 * (1 - batch.done))  # the last third wins accuracy back
+        return self.weight * fading * losses[:count].sum() / max(count, 1) + losses[count:].mean()

@@ -1,0 +1,1 @@
+"""Methods that look for a backdoor in a model."""
