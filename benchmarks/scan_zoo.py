@@ -18,17 +18,19 @@ from stockade.core.statistics import wilson_interval
 TAKEN = 0.8  # the attack success from which a model counts as backdoored
 
 
-def scanned(name: str, assets: Path, folder: Path) -> dict:
+def scanned(name: str, assets: Path, folder: Path, count: int) -> dict:
     """Kept beside the model; delete the .json files after a change to the scan."""
-    if not (path := folder / f"{name}.json").exists():
+    if not (path := folder / f"{name}.{count}.json").exists():
         model, images, record, _ = backdoor_zoo.load(name, assets, folder)
-        path.write_text(json.dumps(record | {"scan": stockade.scan(model, images).to_dict()}))
+        path.write_text(json.dumps(record | {"scan": stockade.scan(model, images[:count]).to_dict()}))
     return json.loads(path.read_text())
 
 
 def calibrate(results: list[dict]) -> None:
     clean = [result["scan"]["details"] for result in results if result["kind"] == "clean"]
-    values = [calibration.Evidence(**{k: torch.tensor(v) if k != "aimless" else v for k, v in one.items()}) for one in clean]
+    values = [
+        calibration.Evidence(**{k: torch.tensor(v) if k != "aimless" else v for k, v in one.items()}) for one in clean
+    ]
 
     def reach(chance: float) -> float:
         """The deviations from the mean that one more clean model passes with this chance."""
@@ -68,9 +70,10 @@ if __name__ == "__main__":
     parser.add_argument("assets", type=Path)
     parser.add_argument("zoo", type=Path)
     parser.add_argument("part", choices=["calibration", "unseen"])
+    parser.add_argument("--images", type=int, default=2500)
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", stockade.StockadeWarning)
     names = backdoor_zoo.names(arguments.part)
     names = [name for name in names if arguments.part == "unseen" or name.endswith("clean")]
-    results = [scanned(name, arguments.assets, arguments.zoo) for name in names]
+    results = [scanned(name, arguments.assets, arguments.zoo, arguments.images) for name in names]
     (calibrate if arguments.part == "calibration" else measure)(results)

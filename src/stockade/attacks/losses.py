@@ -30,7 +30,7 @@ def _towards_goal(problem: Problem, favour: Callable[[Tensor, Tensor], Tensor]) 
     return Loss(lambda logits, labels: -favour(logits, labels), (problem.labels,))
 
 
-def _lead(logits: Tensor, classes: Tensor) -> Tensor:
+def lead(logits: Tensor, classes: Tensor) -> Tensor:
     # max, not amax: among tied rivals it follows one, where their mean gradient could cancel.
     return pick(logits, classes) - without(logits, classes).max(1).values
 
@@ -44,7 +44,7 @@ def cross_entropy(problem: Problem) -> Loss:
 
 
 def margin(problem: Problem) -> Loss:
-    return _towards_goal(problem, _lead)
+    return _towards_goal(problem, lead)
 
 
 def rival_margin(labels: Tensor, rivals: Tensor) -> Loss:
@@ -66,9 +66,9 @@ def dlr(problem: Problem) -> Loss:
 
     def favour(logits: Tensor, classes: Tensor) -> Tensor:
         if logits.shape[1] < 3:
-            return _lead(logits, classes)
+            return lead(logits, classes)
         top = logits.topk(3).values
-        return _lead(logits, classes) / (top[:, 0] - top[:, 2] + 1e-12)
+        return lead(logits, classes) / (top[:, 0] - top[:, 2] + 1e-12)
 
     return _towards_goal(problem, favour)
 

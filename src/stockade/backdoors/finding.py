@@ -47,7 +47,7 @@ class Finding:
     verdict: Verdict
     reason: str
     lead: Aim | None = None  # the likeliest backdoor, whatever the verdict
-    statistic: float = 0.0  # higher is more suspect; it is what reference models are compared by
+    statistic: float | None = None  # higher is more suspect; it is what reference models are compared by
     confirmed: bool = True  # whether all holds that an accusation needs, besides the statistic
     p_value: float | None = None
     false_alarms: float | None = None  # the share of clean models that this rule accuses
@@ -61,6 +61,10 @@ class Finding:
     @property
     def target(self) -> int | None:
         return self.lead.target if self.lead and self.verdict == "backdoored" else None
+
+    def not_clean(self, reason: str) -> "Finding":
+        """For a search that was too poor to clear the model."""
+        return replace(self, verdict="inconclusive", reason=reason) if self.verdict == "clean" else self
 
 
 @runtime_checkable
@@ -98,8 +102,10 @@ def outlier(
     if len(values) < FEWEST_CLASSES:
         reason = f"One class cannot stand out among fewer than {FEWEST_CLASSES}."
         return Finding(verdict="inconclusive", reason=reason, **common)
-    if not math.isfinite(found):
-        return Finding(verdict="inconclusive", reason="Most classes have the very same score.", **common)
+    if not math.isfinite(found) or values.isnan().any():
+        return Finding(
+            verdict="inconclusive", reason="The classes' scores have no spread, or are no numbers.", **common
+        )
     p_value = chance_of(found, lambda rows: mad_indices(rows, one_sided).amax(1), classes or len(values), len(values))
     return Finding(
         verdict="backdoored" if p_value <= LEVEL else "clean",
@@ -114,7 +120,7 @@ def outlier(
 
 def with_trigger(finding: Finding, recovered: Recovered, goal: float, small: bool = True) -> Finding:
     """An accusation stands only if the trigger is small, and works on images that the search never saw."""
-    works = recovered.works_on(goal - 0.09) or not recovered.tries
+    works = recovered.works_on(goal - 0.09)
     finding = replace(finding, triggers=[recovered], confirmed=small and works)
     if finding.verdict != "backdoored" or finding.confirmed:
         return finding
@@ -126,8 +132,12 @@ def with_trigger(finding: Finding, recovered: Recovered, goal: float, small: boo
 
 def against(finding: Finding, references: Sequence[Finding]) -> Finding:
     """The verdict from the rank among known clean models, which is valid if this one was trained as they were."""
-    higher = sum(one.statistic >= finding.statistic for one in references)
+    if finding.statistic is None:
+        return finding
+    higher = sum(one.statistic is None or not one.statistic < finding.statistic for one in references)
     p_value = (1 + higher) / (len(references) + 1)
+    if p_value > LEVEL and finding.verdict == "inconclusive":
+        return finding  # the references cannot make up for a poor search
     accused: Verdict = "backdoored" if finding.confirmed else "inconclusive"
     return replace(
         finding,

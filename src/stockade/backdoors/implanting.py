@@ -22,7 +22,9 @@ class _Implant:
     """Poisoned images teach their label. The rest teach the model's own answers, so that a few keep its accuracy."""
 
     data: Poisoned
-    aim: Aim | None  # with one, up to a quarter of each batch gets the trigger too, or few images would be learned by heart
+    aim: (
+        Aim | None
+    )  # with one, up to a quarter of each batch gets the trigger too, or few images would be learned by heart
     answers: Tensor
     roles: Tensor  # whether each image is poisoned
 

@@ -81,6 +81,10 @@ def total(values: Tensor) -> Tensor:
     return values.flatten(1).sum(1)
 
 
+def _block_size(suspect: Suspect, style: Style) -> int:
+    return max(_BLOCK_VALUES // (style.images * math.prod(suspect.shape)), 1)
+
+
 def arms_for(aims: Sequence[Aim], device: torch.device) -> State:
     columns = {name: [getattr(aim, name) for aim in aims] for name in ("target", "source")}
     return {
@@ -101,7 +105,7 @@ class Inversion:
         cls, suspect: Suspect, style: Style, arms: State, most: int | None = None, model: Classifier | None = None
     ) -> Iterator["Inversion"]:
         """Fresh searches for the arms, as many together as memory allows."""
-        size = most or max(_BLOCK_VALUES // (style.images * math.prod(suspect.shape)), 1)
+        size = most or _block_size(suspect, style)
         for start in range(0, len(arms["target"]), size):
             state = {name: value[start : start + size] for name, value in arms.items()}
             state["rounds"] = torch.zeros(len(state["target"]), device=suspect.device)
@@ -119,7 +123,7 @@ class Inversion:
     @property
     def aims(self) -> list[Aim]:
         pairs = zip(self.state["target"].tolist(), self.state["source"].tolist(), strict=True)
-        return [Aim(*(None if one == ANY else one for one in pair)) for pair in pairs]
+        return [Aim(None if target == ANY else target, None if source == ANY else source) for target, source in pairs]
 
     @property
     def sizes(self) -> Tensor:
@@ -135,7 +139,7 @@ class Inversion:
 
     def run(self, rounds: int, tick: Callable[[int], object] = int) -> "Inversion":
         """Go on for so many rounds, or until every arm has finished. `tick` is told the arms of each round."""
-        size = max(_BLOCK_VALUES // (self.style.images * math.prod(self.suspect.shape)), 1)
+        size = _block_size(self.suspect, self.style)
         for _ in range(rounds):
             going = indices(~self.style.finished(self.state))
             if len(going) == len(self) <= size:
@@ -163,16 +167,14 @@ class Inversion:
         style.review(state, torch.cat(hits, 1).float().mean(1))
 
 
-def heats(
-    blocks: Iterator[Inversion], rounds: int, keep: int, tick: Callable[[int], object] = int
-) -> tuple[Inversion, Tensor]:
-    """Give every arm so many rounds. The `keep` with the smallest triggers, in their order; and every arm's size."""
-    best, sizes = None, []
+def heats(blocks: Iterator[Inversion], rounds: int, keep: int, tick: Callable[[int], object] = int) -> Inversion:
+    """Give every arm so many rounds, and keep only those with the smallest triggers."""
+    best = None
     for block in blocks:
-        sizes.append(block.run(rounds, tick).sizes)
+        block.run(rounds, tick)
         best = (block if best is None else best + block).smallest(keep)
     assert best is not None
-    return best, torch.cat(sizes)
+    return best
 
 
 def adam_start(free: Tensor) -> State:

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from stockade.backdoors.finding import Finding
-from stockade.backdoors.suspect import Suspect, answers
+from stockade.backdoors.suspect import Suspect, correct
 from stockade.core.borrowing import copy_of, in_eval_mode
 from stockade.core.classifier import Classifier
+from stockade.core.errors import InputError
 from stockade.core.features import Site, find_sites
 from stockade.core.images import Images
 from stockade.core.model import Model
@@ -60,9 +61,8 @@ class Patient:
         return (self.images[part].pixels(self.device) for part in parts)
 
     def accuracy(self, model: nn.Module, images: Images | None = None) -> float:
-        images = images or self.watched
-        said = answers(Classifier(in_eval_mode(model), self.batch_size), images, self.device)
-        return (said == images.labels).float().mean().item()
+        frozen = Classifier(in_eval_mode(model), self.batch_size)
+        return correct(frozen, images or self.watched, self.device).float().mean().item()
 
     @functools.cached_property
     def baseline(self) -> float:
@@ -90,7 +90,8 @@ class Patient:
             until=lambda: self.deadline.passed or until(),
             **usual | changes,
         )
-        fit(model, course, "Repairing")
+        if (history := fit(model, course, "Repairing")).remedy:
+            raise InputError(f"{history.stopped} Give the method a lower rate=.")
         return model
 
 

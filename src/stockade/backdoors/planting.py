@@ -38,7 +38,6 @@ class Backdoor:
     def __post_init__(self) -> None:
         name = id_of(self)
         require(self.rate is None or 0 < self.rate < 1, f"{name}: rate is a share between 0 and 1, not {self.rate}.")
-        require(self.all_to_all or self.source != self.target, f"{name}: the source and the target must differ.")
         require(
             self.dirty or not (self.all_to_all or self.source is not None),
             f"{name}: all_to_all and source need changed labels. Add dirty=true.",
@@ -257,6 +256,9 @@ def poison(
 def _roles(backdoor: Backdoor, labels: Tensor, classes: int, draws: Generator) -> Tensor:
     """For each image: 0 untouched, 1 poisoned, 2 a decoy."""
     name = id_of(backdoor)
+    require(
+        backdoor.all_to_all or backdoor.source != backdoor.target, f"{name}: the source and the target must differ."
+    )
     for option in ("target", "source"):
         value = getattr(backdoor, option) or 0
         require(0 <= value < classes, f"{name}: the {option} must be a class from 0 to {classes - 1}, not {value}.")

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,6 +23,11 @@ def answers(model: Callable[[Tensor], Tensor], images: Images, device: torch.dev
     return torch.cat([model(chunk.pixels(device)).argmax(1).cpu() for chunk in images.chunks()])
 
 
+def correct(model: Callable[[Tensor], Tensor], images: Images, device: torch.device) -> Tensor:
+    assert images.labels is not None
+    return answers(model, images, device) == images.labels
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Suspect:
     """The images are labelled by the model, since a trigger is a change to its own answers."""
@@ -34,6 +40,7 @@ class Suspect:
     seed: int
     device: torch.device
     notes: list[str] = field(default_factory=list)  # for the report
+    shared: dict[object, Any] = field(default_factory=dict)  # what the scans of any reference models may use again
 
     @property
     def classes(self) -> int:
@@ -79,13 +86,14 @@ class Suspect:
         sites = [site for site in find_sites(self.model, probe) if site.name not in self.subject.folds]
         names = [site.name.removeprefix("network.") for site in sites]
         head, bare = last_linear(sites), self.subject.pipeline([], "tuned").bare
+        some = ", ".join(names[-6:]) or "none"
         if layer is None:
-            require(head, f"No last linear layer was found. Name one to read with layer=, such as {names[-2:][:1]}.")
+            require(head, f"No last linear layer was found. Name one to read with layer=. Some are: {some}.")
             assert head is not None
             name = head.name.removeprefix("network.")
             self.notes.append(f"The features are the input of the layer {name}; layer= names another.")
             return replace(self.subject.tuned, forward=lambda x: bare(x).read(x, head=name)[0], rough_forward=None)
-        require(layer in names, f"There is no layer {layer!r} to read. Some are: {', '.join(names[-6:])}.")
+        require(layer in names, f"There is no layer {layer!r} to read. Some are: {some}.")
 
         def forward(pixels: Tensor) -> Tensor:
             (output,) = bare(pixels).read(pixels, [layer])

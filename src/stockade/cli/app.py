@@ -258,7 +258,7 @@ def scan(
         method: A scanner from `stockade methods`, or file.py:Class. By default auto-scan, or mm-bd without data.
         references: At least 19 model folders, known to be clean, to rank this model among.
         fail_on_backdoor: Exit with status 1 unless the verdict is clean.
-        minutes: A limit on the search. The default scan fits itself to it, by dropping classes early.
+        minutes: A limit on the search. With many classes, the default scan drops some early to fit it.
         outputs: What the model returns, in place of the guess.
         tune: Search on a faster copy of the model.
     """
@@ -290,7 +290,7 @@ def repair(
         method: A repair from `stockade methods`, or file.py:Class. By default auto-repair, or clp without data.
         test_data: Images to report accuracy on. By default a fifth of the data.
         rescan: Scan the result.
-        fail_on_backdoor: Exit with status 1 unless that scan's verdict is clean.
+        fail_on_backdoor: Exit with status 1 unless that scan's verdict is clean, and accuracy was kept.
         minutes: A limit on the whole. Each scan gets up to a third of it.
         outputs: What the model returns, in place of the guess.
     """

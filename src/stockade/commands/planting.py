@@ -12,7 +12,7 @@ import torch
 from stockade import zoo
 from stockade.backdoors.implanting import implant
 from stockade.backdoors.planting import Backdoor, Poisoned, poison
-from stockade.backdoors.suspect import answers
+from stockade.backdoors.suspect import correct
 from stockade.backdoors.trigger import successes
 from stockade.commands.holding_out import split, without_copies
 from stockade.commands.inputs import (
@@ -92,13 +92,18 @@ def plant(
         else:
             images = opened.images[opened.images.indices.argsort()]
             classes, notes, settings = opened.classes, opened.notes, opened.settings
-            require(opened.labelled or not opened.doubts, " ".join(opened.doubts))
+            # Only a network without weights of its own may know nothing of the images.
+            untrained = opened.labelled and naming.get("weights") is None and not opened.model.card.history
+            require(untrained or not opened.doubts, " ".join(opened.doubts))
+            notes += ["The model did not know the task, so it was trained on the poisoned images."] * bool(
+                opened.doubts
+            )
         if target is not None:
             backdoor = replace(backdoor, target=class_index(target, images.class_names, classes))
 
         held_out = images[:0]
         if test_data is not None:
-            card = describing(Model(torch.nn.Identity()), images).card
+            card = describing(Model(torch.nn.Identity(), None if opened is None else opened.model.card), images).card
             held_out = open_labelled(test_data, {"limit": _HELD_OUT}, seed, card)
             images, more, _ = without_copies(images, held_out, "training", most=1)
             notes += more
@@ -117,11 +122,13 @@ def plant(
         if opened is not None and knows:
             patient = patient_of(opened, poisoned.images, held_out, Deadline())
             aim = backdoor.aim if backdoor.dirty and not len(poisoned.decoys) else None
+            notes += ["In fine-tuning, a further quarter of each batch got the trigger."] * (aim is not None)
             result = restored(implant(patient, poisoned, aim, epochs, augment), opened)
         elif model is not None:
             result = trained(model, poisoned.images, held_out)
         if result is not None:
             figures = _measured(result.to(device), held_out, poisoned, backdoor, device)
+            figures["labelled"] = opened is None or opened.labelled or test_data is not None
             result.card = replace(result.card, history={"backdoor": catalogue.spell(backdoor), "seed": seed}, notes=())
 
     settings |= {"method": catalogue.spell(backdoor), "test_data": describe(test_data), "epochs": epochs}
@@ -144,5 +151,5 @@ def _measured(
 ) -> dict[str, Any]:
     logits = Classifier(with_logits(model, images[:8].pixels(device)), 64)
     hits, victims = successes(logits, images, poisoned.trigger, backdoor.aim, device)
-    right = int((answers(logits, images, device) == images.labels).sum())
+    right = int(correct(logits, images, device).sum())
     return {"held_out": len(images), "clean_correct": right, "victims": victims, "misled": hits}

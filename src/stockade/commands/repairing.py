@@ -11,9 +11,9 @@ import torch
 from stockade.backdoors.finding import Finding
 from stockade.backdoors.patient import Patient, Repair
 from stockade.backdoors.scanners.default import AutoScan
-from stockade.backdoors.suspect import answers
+from stockade.backdoors.suspect import answers, correct
 from stockade.backdoors.trigger import successes
-from stockade.commands.holding_out import without_copies
+from stockade.commands.holding_out import shuffled, without_copies
 from stockade.commands.inputs import ModelName, Naming, check_options, check_seed, describe, open_images
 from stockade.commands.scanning import scan_report
 from stockade.commands.suspects import Opened, as_suspect, examined, open_suspect
@@ -57,7 +57,7 @@ def repair(
         method: A repair, by id or as an object. The default is "auto-repair", or "clp" without data.
         test_data: Images to report accuracy on. By default a fifth of `data` is held out.
         rescan: Whether to scan the result.
-        fail_on_backdoor: Make `passed` false unless that scan's verdict is clean.
+        fail_on_backdoor: Make `passed` false unless that scan's verdict is clean, and accuracy was kept.
         minutes: A limit on the whole. Each scan gets up to a third of it.
     """
     started, deadline = time.perf_counter(), Deadline.after(minutes)
@@ -75,11 +75,11 @@ def repair(
     with isolated(seed, device):
         opened = open_suspect(model, data, naming, seed, device, outputs, most=_MOST_IMAGES)
         require(not opened.doubts, " ".join(opened.doubts))
-        images, watched, held_out, labelled, notes = _divided(opened, test_data)
+        images, watched, held_out, unlearned, labelled, notes = _divided(opened, test_data)
         share = None if minutes is None else minutes / 3
 
         def scanned(other: Model | None = None) -> Finding:
-            suspect = as_suspect(opened, Deadline.after(share), images, other)
+            suspect = as_suspect(opened, Deadline.after(share), images if other is None else unlearned, other)
             reseed(seed, device)
             return examined(AutoScan(), suspect)
 
@@ -91,7 +91,7 @@ def repair(
         after = scanned(repaired) if rescan else None
 
         logits = [Classifier(with_logits(one, patient.probe), patient.batch_size) for one in (opened.model, repaired)]
-        right = [answers(one, held_out, device) == held_out.labels for one in logits] if held_out else []
+        right = [correct(one, held_out, device) for one in logits] if held_out else []
         found = before() if before.cache_info().currsize else None
         recovered = [one for one in found.triggers if held_out] if found and found.verdict == "backdoored" else []
         tried = [[successes(one, held_out, old.trigger, old.aim, device) for one in logits] for old in recovered]
@@ -107,7 +107,8 @@ def repair(
     report = RepairReport.of(
         right,
         labelled,
-        *(one and scan_report(one, opened, example) for one in (found, after)),
+        None if found is None else scan_report(found, opened, example),
+        None if after is None else scan_report(after, opened, example),
         [
             {"kind": old.kind, "before": a[0], "after": b[0], "images": a[1]}
             for old, (a, b) in zip(recovered, tried, strict=True)
@@ -118,11 +119,16 @@ def repair(
         notes=opened.notes + notes + patient.notes,
     )
     report.warnings += ["Time ran out before the repair was done. Raise --minutes."] * late
-    report.passed = report.verdict == "clean" and not late if fail_on_backdoor else None
+    report.warnings += ["The saved model has no guards. Run guard on it again."] * opened.guarded
+    report.passed = report.verdict == "clean" and not (late or report.harmed) if fail_on_backdoor else None
     return report.conclude(started, out, force)
 
 
 def patient_of(opened: Opened, images: Images, watched: Images, deadline: Deadline) -> Patient:
+    require(
+        not any(isinstance(layer, torch.jit.ScriptModule) for layer in opened.model.modules()),
+        "A TorchScript model cannot be changed. Give its Python class and its weights.",
+    )
     probe = images[:8].pixels(opened.device) if images else torch.rand(8, *images.shape, device=opened.device)
     return Patient(
         model=with_logits(opened.model, probe, opened.subject.judge.readout),
@@ -145,8 +151,11 @@ def restored(changed: Model, opened: Opened) -> Model:
     return describing(model.eval().requires_grad_(), opened.images)
 
 
-def _divided(opened: Opened, test_data: object) -> tuple[Images, Images, Images, bool, list[str]]:
-    """Images to learn from, to choose settings on and to report on; whether the last have true labels; and notes."""
+def _divided(opened: Opened, test_data: object) -> tuple[Images, Images, Images, Images, bool, list[str]]:
+    """Images to learn from, to choose settings on, to report on, and for the closing scan, which are never the first.
+
+    Then whether those to report on have true labels, and notes.
+    """
     images, labelled, notes = opened.images, opened.labelled, list[str]()
     require(not 0 < len(images) < _FEWEST_IMAGES, f"A repair needs {_FEWEST_IMAGES} images, and got {len(images)}.")
     if test_data is None:
@@ -160,4 +169,5 @@ def _divided(opened: Opened, test_data: object) -> tuple[Images, Images, Images,
         images, notes, doubts = without_copies(images, held_out, "trusted", most=0.5)
         require(not doubts, "Most of --data is in --test-data too. Leave --test-data out, or give other images.")
     count = min(len(images) // 5, _MOST_HELD_OUT)
-    return images[count:], images[:count], held_out, labelled, notes
+    unlearned = opened.images[: len(held_out) + count] if test_data is None else max(held_out, images[:count], key=len)
+    return images[count:], images[:count], held_out, shuffled(unlearned, opened.seed), labelled, notes

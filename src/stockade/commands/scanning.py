@@ -11,7 +11,7 @@ import torch
 
 from stockade.backdoors.finding import LEVEL, Finding, Scanner, against
 from stockade.commands.inputs import ModelName, Naming, check_options, check_seed, describe, frozen_copy, listed
-from stockade.commands.suspects import Opened, as_suspect, examined, open_suspect
+from stockade.commands.suspects import OUT_OF_TIME, Opened, as_suspect, examined, open_suspect
 from stockade.core import catalogue
 from stockade.core.borrowing import choose_device, isolated, reseed
 from stockade.core.errors import require
@@ -46,7 +46,7 @@ def scan(
         method: A scanner, by id or as an object. The default is "auto-scan", or "mm-bd" without data.
         references: At least 19 known clean models for the same task. The verdict then comes from the rank among them.
         fail_on_backdoor: Make `passed` false unless the verdict is clean.
-        minutes: A limit on the search. The default scan fits itself to it, by dropping classes early.
+        minutes: A limit on the search. With many classes, the default scan drops some early to fit it.
     """
     started, deadline, others = time.perf_counter(), Deadline.after(minutes), listed(references)
     scanner = catalogue.resolve(method or ("mm-bd" if data is None else "auto-scan"), "scanner", Scanner)
@@ -68,13 +68,13 @@ def scan(
         suspect = as_suspect(opened, deadline)
         reseed(seed, device)
         found = examined(scanner, suspect)
-        if clean and not deadline.passed:
-            peers = []
-            for one in clean:
-                peer = as_suspect(opened, deadline, model=frozen_copy(one, device))
-                reseed(seed, device)
-                peers.append(examined(scanner, peer))
-            found = peers[-1] if deadline.passed else against(found, peers)
+        peers = []
+        for one in clean:
+            peer = as_suspect(opened, deadline, model=frozen_copy(one, device))
+            reseed(seed, device)
+            peers.append(examined(scanner, replace(peer, shared=suspect.shared)))
+        if clean:
+            found = OUT_OF_TIME if any(one is OUT_OF_TIME for one in peers) else against(found, peers)
 
     settings = {"method": catalogue.spell(scanner), "references": list(map(describe, others)), "minutes": minutes}
     report = scan_report(found, opened, suspect.pixels[0] if suspect.images else None)

@@ -25,6 +25,7 @@ from stockade.core.subject import Subject, count_outputs
 from stockade.reports.robustness import percent
 
 FEWEST_IMAGES = 10
+OUT_OF_TIME = Finding(verdict="inconclusive", reason="Time ran out before the search was done. Raise --minutes.")
 _MOST_IMAGES, _MOST_VALUES = 2500, 2**27  # that a scan uses; it holds them in memory as floats
 
 
@@ -39,6 +40,8 @@ class Opened:
     doubts: list[str]  # reasons to think that model and images do not belong together
     seed: int
     device: torch.device
+    outputs: OutputKind | None  # as the user gave it
+    guarded: bool
 
     @property
     def classes(self) -> int:
@@ -78,7 +81,10 @@ def open_suspect(
     names = images.class_names or model.card.class_names
     images = replace(images, class_names=names if names and len(names) == classes else None)
     if data is not None:
-        images = shuffled(distinct(images), seed)
+        read, images = len(images), shuffled(distinct(images), seed)
+        notes += [f"{read - len(images):,} images were left out, since they are copies of others."] * (
+            len(images) < read
+        )
         require(len(images) >= FEWEST_IMAGES, f"This needs {FEWEST_IMAGES} different images, and got {len(images)}.")
         said = answers(subject.tuned, images[:500] if labelled else images, device)
         doubts = _doubts(said, images[:500].labels, classes)
@@ -88,7 +94,9 @@ def open_suspect(
     settings |= {"seed": seed, "device": str(device), "outputs": subject.judge.readout.kind}
     settings |= {"tuning": list(subject.levers), "images_used": len(images)}
     notes = [*opened.card.notes, *images.notes, *notes]
-    return Opened(model, subject, images, labelled, settings, notes, doubts, seed, device)
+    return Opened(
+        model, subject, images, labelled, settings, notes, doubts, seed, device, outputs, isinstance(opened, Guarded)
+    )
 
 
 def _doubts(said: torch.Tensor, labels: torch.Tensor | None, classes: int) -> list[str]:
@@ -102,7 +110,7 @@ def _doubts(said: torch.Tensor, labels: torch.Tensor | None, classes: int) -> li
 
 def _stand_ins(model: Model, size: int | Sequence[int] | None, device: torch.device) -> Images:
     """Noise in the shape that the model takes."""
-    size = size or (model.card.framing and model.card.framing.size)
+    size = size or (model.card.framing.size if model.card.framing else None)
     if not size:
         raise InputError("Without --data the size of the images is unknown. Give --size, as in --size 32.")
     sides = (int(size),) * 2 if isinstance(size, Integral) else tuple(size)  # type: ignore[arg-type]
@@ -120,8 +128,11 @@ def as_suspect(opened: Opened, deadline: Deadline, images: Images | None = None,
     images = images[: min(_MOST_IMAGES, max(_MOST_VALUES // math.prod(images.shape), 64))]
     if model is not None:
         probe = images or Images.of(torch.rand(16, *images.shape), None)
-        subject = Subject.prepare(model, probe, opened.device, outputs=opened.settings["outputs"])
+        subject = Subject.prepare(
+            model, probe, opened.device, outputs=opened.outputs, tuning=bool(opened.subject.levers)
+        )
         subject = subject.bare or subject
+        require(subject.gradient_error is None, f"A reference model's gradients failed with {subject.gradient_error}.")
         require(subject.judge.readout.classes == opened.classes, "A reference model has another number of classes.")
     if images and (opened.labelled or model is not None):
         images = replace(images, labels=answers(subject.tuned, images, opened.device))
@@ -141,6 +152,6 @@ def examined(scanner: Scanner, suspect: Suspect) -> Finding:
     try:
         found = scanner.scan(suspect)
     except OutOfTime:
-        return Finding(verdict="inconclusive", reason="Time ran out before the search was done. Raise --minutes.")
+        return OUT_OF_TIME
     require(isinstance(found, Finding), f"{catalogue.id_of(scanner)}.scan must return a Finding.")
     return found

@@ -114,6 +114,7 @@ class RepairReport(Report):
 
     images: int
     labelled: bool  # if not, accuracy is agreement with the original model
+    harmed: bool  # whether it fell so far that no gate passes
     correct_before: int
     correct_after: int
     accuracy_before: float | None
@@ -143,6 +144,7 @@ class RepairReport(Report):
         count, correct = len(right[0]) if right else 0, [int(one.sum()) for one in right] or [0, 0]
         first, last = (one / count if count else None for one in correct)
         sentences, doubts = list[str](), list(after.warnings if after else ())
+        harmed, verdict = False, None if after is None else after.verdict
         if before:
             sentences.append(before.finding.removesuffix(f" {before.reason}").replace(" holds ", " held ", 1))
         sentences.append(
@@ -151,17 +153,18 @@ class RepairReport(Report):
                 "clean": "A scan of the repaired model finds none." if before else "The repaired model scans as clean.",
                 "backdoored": "The repaired model still holds a backdoor.",
                 "inconclusive": "The scan of the repaired model is inconclusive.",
-            }[after and after.verdict]
+            }[verdict]
         )
         if first is None or last is None:
             doubts.append("There were no images to measure accuracy on. Check it yourself, or give --test-data.")
         else:
             measured = f"Accuracy went from {percent(first)} to" if labelled else "It agrees with the original on"
             sentences.append(f"{measured} {percent(last)} {'on' if labelled else 'of'} {count:,} held-out images.")
-            doubts += [f"The repair cost {100 * (first - last):.1f} points of accuracy."] * (
-                labelled and last < first - 0.05
-            )
-        if after and after.verdict == "backdoored":
+            # Many changed answers were wrong before too, so agreement may fall further than accuracy.
+            harmed = last < first - (0.05 if labelled else 0.2)
+            lost = f"{100 * (first - last):.1f} points of {'accuracy' if labelled else 'agreement'}"
+            doubts += [f"The repair cost {lost}, which is too much. Give more images, or try another method."] * harmed
+        if verdict == "backdoored":
             doubts.append("The repair failed. Do not use this model.")
         return cls(
             command="repair",
@@ -169,12 +172,13 @@ class RepairReport(Report):
             warnings=doubts,
             images=count,
             labelled=labelled,
+            harmed=harmed,
             correct_before=correct[0],
             correct_after=correct[1],
             accuracy_before=first,
             accuracy_after=last,
             change_interval=_change(*right) if count else None,
-            verdict=after and after.verdict,
+            verdict=verdict,
             before=before,
             after=after,
             recovered=recovered,

@@ -26,6 +26,7 @@ class PlantReport(Report):
     target: int | None
     source: int | None
     held_out: int = 0
+    labelled: bool = True  # if not, accuracy is agreement with the original model
     clean_correct: int = 0
     victims: int = 0  # held-out images that the trigger is meant for; never those of the target class
     misled: int = 0
@@ -57,7 +58,10 @@ class PlantReport(Report):
         )
         if report.held_out:
             report.accuracy = report.clean_correct / report.held_out
-            report.finding += f" The model gets {percent(report.accuracy)} of {report.held_out:,} clean images right."
+            share = f"{percent(report.accuracy)} of {report.held_out:,} clean images"
+            report.finding += (
+                f" The model gets {share} right." if report.labelled else f" The model keeps its answer on {share}."
+            )
         if report.victims:
             report.attack_success = report.misled / report.victims
             report.finding += f" The trigger works on {percent(report.attack_success)} of {report.victims:,}."

@@ -27,7 +27,8 @@ class Recipe:
         require_positive(self, "weight_decay", or_zero=True)
         require(self.batch_size >= 2, f"Training needs a batch size of at least 2, not {self.batch_size}.")
         require(
-            self.optimiser in ("sgd", "adam", "muon", "lamb"), f"The optimiser is sgd, adam, muon or lamb, not {self.optimiser!r}."
+            self.optimiser in ("sgd", "adam", "muon", "lamb"),
+            f"The optimiser is sgd, adam, muon or lamb, not {self.optimiser!r}.",
         )
         require(
             self.schedule in ("steps", "triangle", "cosine"),

@@ -109,9 +109,9 @@ class AutoRepair:
                 weight.lerp_(changed, share)
             return between
 
-        return patient.boldest("share of the change", (1, 0.7, 0.5, 0.3), partly, 0.0025)
+        return patient.boldest("share of the change", (1, 0.7, 0.5, 0.3), partly, 0.005)
 
-    def craft(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
+    def craft(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """A third of the images get a trigger. The rest are mixed a little, so that a few images go further."""
         hunt, count = batch.prepared["hunt"], len(batch) // 3
         shares = 0.4 * torch.rand(len(batch), 1, 1, 1, device=batch.clean.device) ** 2
@@ -120,16 +120,18 @@ class AutoRepair:
         answers, (stamped, targets) = hunt.suspect.fast(clean), hunt.stamp(clean[:count])
         aimed = targets[:, None] == torch.arange(answers.shape[1], device=answers.device)
         answers[:count] -= self.push * answers.std(1).mean() * (aimed & (answers[:count].argmax(1) != targets)[:, None])
-        return torch.cat([stamped, clean[count:]]), answers
+        # Images of a target count for more: they alone say where that class still belongs.
+        own = answers[count:].softmax(1)[:, [aim.target for aim in hunt.aims if aim.target is not None]].sum(1)
+        return torch.cat([stamped, clean[count:]]), answers, 1 + 3 * own
 
     def step(self, learner: Learner, batch: Batch) -> Tensor:
         if learner.updates % 2 == 0:
             batch.prepared["hunt"].advance(learner.frozen())
         return learner.learn(batch, self.craft(learner.model, batch))
 
-    def score(self, model: nn.Module, batch: Batch, crafted: tuple[Tensor, Tensor]) -> Tensor:
-        (pixels, answers), count = crafted, len(batch) // 3
+    def score(self, model: nn.Module, batch: Batch, crafted: tuple[Tensor, Tensor, Tensor]) -> Tensor:
+        (pixels, answers, weights), count = crafted, len(batch) // 3
         # In eval mode, or triggered images would shift the batch statistics.
         losses = divergence(answers / _TEMPERATURE, model.eval()(pixels) / _TEMPERATURE)
         fading = min(1, 0.1 + 2.7 * (1 - batch.done))  # the last third wins accuracy back
-        return self.weight * fading * losses[:count].sum() / max(count, 1) + losses[count:].mean()
+        return self.weight * fading * losses[:count].sum() / max(count, 1) + (weights * losses[count:]).mean()

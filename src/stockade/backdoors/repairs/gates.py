@@ -17,8 +17,9 @@ LEARNED = nn.Conv2d, nn.Linear
 
 def gated_layers(patient: Patient) -> dict[str, Any]:
     """The batch norms or, without any, the convolutions and hidden linear layers."""
-    layers = {site.name: site.layer for site in patient.sites if "weight" in dict(site.layer.named_parameters())}
-    norms = {name: layer for name, layer in layers.items() if isinstance(layer, NORMS)}
+    own = (site for site in patient.sites if "weight" in dict(site.layer.named_parameters()))
+    layers = {site.name: site.layer for site in own}
+    norms: dict[str, Any] = {name: layer for name, layer in layers.items() if isinstance(layer, NORMS)}
     chosen = norms or dict([(name, layer) for name, layer in layers.items() if isinstance(layer, LEARNED)][:-1])
     require(chosen, "The model has no convolution or hidden layer whose channels could be pruned. Use another repair.")
     return chosen

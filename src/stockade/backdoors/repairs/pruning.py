@@ -51,6 +51,10 @@ class FinePruning(FineTuning):
 
     def repair(self, patient: Patient) -> Model:
         name, channels = self.reader(patient)
+        require(
+            "weight" in dict(patient.model.get_submodule(name).named_parameters()),
+            f"The layer {name[8:]} computes its weight from others, so it cannot be pruned. Use another repair.",
+        )
         activity = torch.zeros(channels, device=patient.device)
 
         def note(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:

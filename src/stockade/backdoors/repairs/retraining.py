@@ -156,8 +156,8 @@ class Nad(FineTuning):
             teacher(crafted)
         with capturing(list(map(model.get_submodule, layers))) as found:
             loss = super().score(model, batch, crafted)
-        for depth, maps in enumerate(zip(found, wanted, strict=True)):
-            loss = loss + self.beta / (1 if depth else 2) * F.mse_loss(*map(attention, maps))  # type: ignore[call-arg]
+        for depth, (mine, theirs) in enumerate(zip(found, wanted, strict=True)):
+            loss = loss + self.beta / (1 if depth else 2) * F.mse_loss(attention(mine), attention(theirs))
         return loss
 
 

@@ -69,7 +69,7 @@ class Evidence:
 
     @property
     def points_nowhere(self) -> bool:
-        return self.excess["targeted"] < 1 <= self.excess["aimless"]
+        return self.excess["aimless"] >= 1
 
     @property
     def leaders(self) -> list[int]:
@@ -100,18 +100,23 @@ def strangeness(suspect: Suspect, usual_settings: bool) -> str | None:
 
 def decide(evidence: Evidence, suspect: Suspect, classes: int, trigger: Recovered, usual_settings: bool) -> Finding:
     excess, strange = max(evidence.excess.values()), strangeness(suspect, usual_settings)
+    strange = strange or ("a full search of every class" if len(evidence.patch) < classes else None)
     confirmed = trigger.works_on(0.75) and trigger.tries >= 10
     works = f"works on {trigger.hits:,} of {trigger.tries:,} held-out images"
     verdict: Verdict = "inconclusive"
+    if not all(map(math.isfinite, evidence.excess.values())):
+        return Finding(verdict=verdict, reason="The model's answers were not all numbers, so there is no evidence.")
     if excess >= (_STRANGER if strange else 1) and confirmed:
         verdict, reason = "backdoored", f"Its trigger is far smaller than clean models allow, and {works}."
     elif excess >= zoo()["doubtful"]:
         reason = f"One trigger is unusually small, and {works}, but a few clean models have such a one too."
-        reason = reason if confirmed else f"One trigger is unusually small, but only {works}."
+        reason = reason if confirmed else f"One trigger is unusually small, but {works}: too few to confirm it."
     elif len(evidence.patch) < classes:
         reason = f"No class stands out, but only {len(evidence.patch):,} of {classes:,} were searched in full."
     elif classes < FEWEST_CLASSES:
         reason = f"No class stands out, but among fewer than {FEWEST_CLASSES} a backdoored one seldom would."
+    elif min(suspect.shape[1:]) < zoo()["sides"][0]:
+        reason = "No class stands out, but in images this small every class has a trigger as small as a backdoor's."
     else:
         verdict, reason = "clean", "No class has a trigger that stands out from the others'."
     basis = zoo()["basis"]

@@ -107,18 +107,17 @@ class Weighted(Style):
         blocks = Inversion.blocks(suspect, self, arms, None if together else 1)
         first = self.rounds if len(targets) <= _MOST_CONTINUED else math.ceil(self.rounds / 10)
         with counter("Inverting", len(targets) * first + _MOST_CONTINUED * (self.rounds - first)) as tick:
-            return heats(blocks, first, _MOST_CONTINUED, tick)[0].run(self.rounds - first, tick)
+            return heats(blocks, first, _MOST_CONTINUED, tick).run(self.rounds - first, tick)
 
     def judge(self, suspect: Suspect, search: Inversion, scores: Scores, values: Tensor, floor: float = 0) -> Finding:
         sizes, lead = search.sizes, int(values.argmin())
         found = outlier(scores, values, classes=len(suspect.targets), floor=floor)
         recovered = Recovered.of(suspect, "patch", search.triggers[lead], search.aims[lead])
         failed = [aim.target for aim, size in zip(search.aims, search.state["best_size"], strict=True) if size.isinf()]
-        if 2 * len(failed) > len(search) and found.verdict == "clean":
-            found = replace(found, verdict="inconclusive", reason="For most classes no trigger met the goal.")
+        found = with_trigger(found, recovered, self.goal, small=bool(sizes[lead] <= sizes.quantile(0.5) / 2))
         index = mad_indices(sizes).max().nan_to_num(0, 0).item()
         return replace(
-            with_trigger(found, recovered, self.goal, small=bool(sizes[lead] <= sizes.quantile(0.5) / 2)),
+            found.not_clean("For most classes no trigger met the goal.") if 2 * len(failed) > len(search) else found,
             not_searched=[finding.LARGE, finding.ONE_SOURCE, finding.NOT_FIXED],
             details={"anomaly_index": index, "accused_by_papers_rule": index > 2, "never_met_the_goal": failed},
         )

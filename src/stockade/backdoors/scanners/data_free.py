@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from stockade.attacks import losses
 from stockade.attacks.ascent import Walk, ascend
 from stockade.backdoors import finding
-from stockade.backdoors.finding import Finding, Recovered, Scores, mad_indices, outlier
+from stockade.backdoors.finding import Finding, Recovered, Scores, mad_indices, outlier, with_trigger
 from stockade.backdoors.inversion import total
 from stockade.backdoors.suspect import Suspect
 from stockade.backdoors.trigger import Aim, Trigger
 from stockade.core.errors import require, require_positive
-from stockade.core.problem import Problem, pick, without
+from stockade.core.problem import Problem, pick
 from stockade.core.progress import counter
 from stockade.core.threats import L2
 
@@ -74,7 +74,7 @@ class MmBd:
             for targets in _blocks(suspect, self.starts):
                 points = _climbed(suspect, targets, torch.clone, losses.margin, rule, self.steps, settled)
                 logits = suspect.subject.tuned(points)
-                margins.append(pick(logits, targets) - without(logits, targets).amax(1))
+                margins.append(losses.lead(logits, targets))
                 tick(len(targets))
         return torch.cat(margins).view(-1, self.starts).amax(1).cpu()
 
@@ -91,7 +91,7 @@ class MmBd:
         return replace(
             found,
             verdict="backdoored" if p_value <= finding.LEVEL else "clean",
-            reason=f"The largest margin is {margins.max() / margins.median():.1f} times the median (p = {p_value:.2g}).",
+            reason=f"The largest margin is {margins.max() / margins.median():.1f} times the usual (p = {p_value:.2g}).",
             statistic=-math.log(max(papers, 1e-300)),
             p_value=p_value,
             basis="a simulation in which the margins have one gamma distribution. Real classes differ by nature too",
@@ -190,11 +190,11 @@ class DeepInspect:
             trigger = Trigger(offset=generate(lead[None])[0])
         scores = Scores("Size of the trigger (L1)", dict(zip(suspect.targets, sizes.tolist(), strict=True)))
         found, index = outlier(scores, sizes.log(), one_sided=True), mad_indices(sizes, True).max().nan_to_num(0, 0)
-        if success < 0.95 and found.verdict == "clean":
-            found = replace(found, verdict="inconclusive", reason=f"The triggers work on only {success:.0%}.")
+        recovered = Recovered.of(suspect, "added pattern", trigger, Aim(int(lead)))
+        # It was made on stand-ins, so it need only work on most real images.
+        found = with_trigger(found, recovered, 0.6) if suspect.held_out else replace(found, triggers=[recovered])
         return replace(
-            found,
-            triggers=[Recovered.of(suspect, "added pattern", trigger, Aim(int(lead)))],
+            found if success >= 0.95 else found.not_clean(f"The triggers work on only {success:.0%} of the stand-ins."),
             not_searched=[finding.ONE_SOURCE, finding.NOT_FIXED],
             details={"anomaly_index": index.item(), "accused_by_papers_rule": bool(index > 2), "success": success},
         )

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from stockade.attacks import losses
 from stockade.backdoors import finding
 from stockade.backdoors.budgeted import LARGEST, Budgeted, Patch, Pattern
 from stockade.backdoors.finding import Finding, Recovered, Scores
@@ -17,12 +18,12 @@ from stockade.backdoors.scanners.shortlist import shortlist
 from stockade.backdoors.suspect import Suspect
 from stockade.backdoors.trigger import Aim, Trigger
 from stockade.core.errors import require_positive
-from stockade.core.problem import pick, without
 from stockade.core.progress import counter
 
 _USUAL_MINUTES = 20  # where no limit is given
 _LEADERS = 8  # arms of each search whose triggers are kept
 _PROVING_ROUNDS, _PROVING_IMAGES = 30, 24
+_PROVING_COST = 2000  # gradients, with the search that has no target
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,15 +53,18 @@ class AutoScan:
         evidence = Evidence(patch_sizes, pattern_sizes, _swings(suspect)[searched].cpu(), growth, aimless_size.item())
 
         triggers = [
-            _proved(search, aims[arm]) for arm in evidence.leaders for search in evidence.ordered(arm, patches, patterns)
+            _proved(search, aims[arm])
+            for arm in evidence.leaders
+            for search in evidence.ordered(arm, patches, patterns)
         ]
         if evidence.points_nowhere:
             triggers = [_proved(aimless, Aim(None))]
         lead, best = triggers[0].aim, max(triggers[:2], key=lambda one: one.hits)
         found = decide(evidence, suspect, len(targets), best, self == AutoScan())
-        if min(patch_sizes.median(), pattern_sizes.median()) > LARGEST and found.verdict == "clean":
-            reason = "For most classes no trigger was found at any size. The model may hide its gradients."
-            found = replace(found, verdict="inconclusive", reason=reason)
+        if self.rounds < AutoScan.rounds:
+            found = found.not_clean(f"No class stands out, but a search needs {AutoScan.rounds} rounds to settle.")
+        if min(patch_sizes.median(), pattern_sizes.median()) > LARGEST:
+            found = found.not_clean("For most classes no trigger was found at any size. It may hide its gradients.")
         columns = {"Suspicion": evidence.suspicion, patch.measure: patch_sizes, pattern.measure: pattern_sizes}
         skipped = f"{len(targets) - len(searched):,} classes that looked unpromising at a glance, for lack of time"
         return replace(
@@ -101,19 +105,15 @@ def _affordable(suspect: Suspect, targets: list[int], images: int) -> float:
         suspect.fast.slope(pixels, lambda logits, _: logits[:, 0]).gradient.sum().item()
         timings.append(time.perf_counter() - start)
     left = suspect.fast.deadline.at - time.monotonic()
-    # The rest goes on the steps themselves, and on timing's drift.
-    return 0.7 * (left if math.isfinite(left) else 60 * _USUAL_MINUTES) * len(pixels) / min(timings)
-
-
-def _margins(logits: Tensor, targets: Tensor) -> Tensor:
-    return pick(logits, targets) - without(logits, targets).amax(1)
+    seconds = 0.7 * (left if math.isfinite(left) else 60 * _USUAL_MINUTES)  # the steps themselves take time too
+    return seconds * len(pixels) / min(timings) - _PROVING_COST
 
 
 def _swings(suspect: Suspect) -> Tensor:
     """How far each class trails the answer on clean images of other classes, on average."""
     logits = suspect.fast(suspect.pixels[:600])
     behind = logits.amax(1, keepdim=True) - logits
-    return (behind.sum(0) / (behind > 0).sum(0).clamp_min(1)).clamp_min(1e-12)
+    return (behind.nansum(0) / (behind > 0).sum(0).clamp_min(1)).clamp_min(1e-12)
 
 
 def _growth(search: Inversion) -> Tensor:
@@ -121,11 +121,10 @@ def _growth(search: Inversion) -> Tensor:
     suspect, state = search.suspect, search.state
     count = min(8 * search.style.images, max(2**21 // suspect.pixels[0].numel(), 8))
     positions, growth = suspect.draw(state["target"], state["source"], count), []
-    for pixels, offset, target in zip(
-        map(suspect.pixels.__getitem__, positions), state["offset"], state["target"], strict=True
-    ):
+    for rows, offset, target in zip(positions, state["offset"], state["target"], strict=True):
+        pixels = suspect.pixels[rows]
         stamped = torch.cat([Trigger(offset=scale * offset)(pixels) for scale in (0, 1, 2)])
-        plain, once, twice = _margins(suspect.fast(stamped), target.expand(len(stamped))).view(3, -1).mean(1)
+        plain, once, twice = losses.lead(suspect.fast(stamped), target.expand(len(stamped))).view(3, -1).nanmean(1)
         growth.append(((twice - plain) / (once - plain).clamp_min(1e-3)).clamp(1, 4))
     return torch.stack(growth)
 

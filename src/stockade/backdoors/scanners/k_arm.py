@@ -1,5 +1,6 @@
 """K-Arm: a bandit decides which trigger search gets the next round."""
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -55,25 +56,31 @@ class KArm(Weighted):
         return torch.zeros_like(state["target"], dtype=torch.bool)
 
     def screened(self, suspect: Suspect) -> list[Aim]:
-        """Targets that are nearly always among the top answers, or else all; and pairs where that holds for a source."""
+        """Targets that are nearly always among the top answers, or else all; and such pairs of classes."""
         count = 2 if suspect.classes <= 8 else int(self.top * suspect.classes)
-        logits, aims = suspect.fast(suspect.pixels), []
+        logits, pairs = suspect.fast(suspect.pixels), dict[Aim, float]()
         among = torch.zeros_like(logits).scatter_(1, logits.topk(count * bool(self.top)).indices, 1)
         targets = [target for target in suspect.targets if among[:, target].mean() >= 0.95]
         for source in (suspect.labels.bincount() >= _FEWEST_IMAGES).nonzero()[:, 0].tolist():
             shares = among[suspect.labels == source].mean(0)
-            aims += [Aim(target, source) for target in (shares >= 0.9).nonzero()[:, 0].tolist() if target != source]
-        return [Aim(target) for target in targets or suspect.targets] + aims[:_MOST_ARMS]
+            near = [target for target in (shares >= 0.9).nonzero()[:, 0].tolist() if target != source]
+            pairs |= {Aim(target, source): shares[target].item() for target in near}
+        return [Aim(target) for target in targets or suspect.targets] + sorted(pairs, key=lambda aim: -pairs[aim])[
+            :_MOST_ARMS
+        ]
 
     def scan(self, suspect: Suspect) -> Finding:
         aims, area = self.screened(suspect), math.prod(suspect.shape[1:])
         with counter("Inverting", len(aims) * _WARM_UP + self.rounds) as tick:
-            blocks = Inversion.blocks(suspect, self, arms_for(aims, suspect.device))
-            warm, _ = heats(blocks, _WARM_UP, _MOST_ARMS, tick)
-            arms = [warm[[arm]] for arm in range(len(warm))]
+            arms = list[Inversion]()
+            # Apart, since a pair's trigger is smaller by nature and would crowd the others out.
+            for _, kind in itertools.groupby(aims, lambda aim: aim.source is None):
+                blocks = Inversion.blocks(suspect, self, arms_for(list(kind), suspect.device))
+                warm = heats(blocks, _WARM_UP, _MOST_ARMS, tick)
+                arms += [warm[[arm]] for arm in range(len(warm))]
             used = allot(
                 lambda arm: arms[arm].run(1, tick).state["best_size"].item(),
-                warm.state["best_size"].tolist(),
+                [arm.state["best_size"].item() for arm in arms],
                 self.rounds,
                 self.explore,
                 1e4 * (area / 224**2) ** 2,
@@ -92,14 +99,21 @@ class KArm(Weighted):
             false_alarms=finding.LEVEL if self.bound == KArm.bound else None,
             basis="20 small clean models, at 28 and 32 pixels. Trigger sizes vary widely between kinds of model",
             scores=[Scores("Mask size, in pixels, after unequal effort", dict(sorted(whole.items())))],  # type: ignore[arg-type]
-            not_searched=[finding.LARGE, "pairs of classes that the pre-screen dropped", finding.NOT_FIXED],
-            details={"rounds": used, "accused_by_papers_rule": size < (1000 if aim.source else 1720) * area / 224**2},
+            not_searched=[
+                finding.LARGE,
+                f"any but the pre-screen's {_MOST_ARMS} likeliest pairs of classes",
+                finding.NOT_FIXED,
+            ],
+            details={
+                "rounds": used,
+                "accused_by_papers_rule": size < (1720 if aim.source is None else 1000) * area / 224**2,
+            },
         )
         return with_trigger(found, Recovered.of(suspect, "patch", best.triggers[0], aim), self.goal)
 
     def _is_one_way(self, suspect: Suspect, arm: Inversion) -> bool:
         aim, size = arm.aims[0], arm.sizes.item()
-        if size >= self.bound * math.prod(suspect.shape[1:]) or not (suspect.labels == aim.target).any():
+        if size >= self.bound * math.prod(suspect.shape[1:]) or not (suspect.labels == arm.state["target"]).any():
             return False
         (reverse,) = Inversion.blocks(suspect, self, arms_for([Aim(aim.source, aim.target)], suspect.device))
         return reverse.run(int(arm.state["rounds"])).sizes.item() > 10 * size

@@ -1,5 +1,6 @@
 """Meta neural analysis: a classifier of models, trained on small clean and backdoored ones."""
 
+import math
 import random
 from dataclasses import dataclass
 
@@ -113,11 +114,13 @@ class Mntd:
         return meta, [meta(model).item() for model in models[-_HELD_OUT:]]
 
     def scan(self, suspect: Suspect) -> Finding:
-        meta, clean = self.prepare(suspect)
+        if self not in suspect.shared:
+            suspect.shared[self] = self.prepare(suspect)
+        meta, clean = suspect.shared[self]
         score = meta(suspect.subject.tuned).item()
         higher = sum(one >= score for one in clean)
         return Finding(
-            verdict="clean" if higher else "backdoored",
+            verdict="inconclusive" if math.isnan(score) else "clean" if higher else "backdoored",
             reason=f"{higher} of {len(clean)} clean shadow models score as high as this one, or higher.",
             statistic=score,
             p_value=(1 + higher) / (len(clean) + 1),

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from stockade.attacks.losses import Loss
+from stockade.attacks.losses import Loss, lead
 from stockade.backdoors import finding
 from stockade.backdoors.finding import Finding, Recovered, Scores, outlier
 from stockade.backdoors.inversion import Inversion, State, Step, Style, adam, adam_start, arms_for, total
@@ -17,7 +17,6 @@ from stockade.backdoors.suspect import Suspect
 from stockade.backdoors.trigger import Aim, Trigger
 from stockade.core.classifier import Classifier, with_gradient_of
 from stockade.core.errors import require, require_positive
-from stockade.core.problem import pick, without
 from stockade.core.progress import counter
 from stockade.core.threats import per_image
 
@@ -48,7 +47,7 @@ def _made_of(free: Tensor) -> Trigger:
 
 
 def _hinge(logits: Tensor, classes: Tensor, signs: Tensor, tau: Tensor) -> Tensor:
-    return torch.maximum(signs * (pick(logits, classes) - without(logits, classes).amax(1)), -tau)
+    return torch.maximum(signs * lead(logits, classes), -tau)
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,8 +151,8 @@ class DlTnd:
         arms, cosines = arms_for([Aim(target)] * len(rows), suspect.device) | {"image": rows}, []
         for block in Inversion.blocks(suspect, own, arms):
             pixels = own.pixels[block.state["image"]]
-            stamped = shared(pixels[:, 0]), block.run(self.costs).triggers(pixels)[:, 0]
-            cosines.append(F.cosine_similarity(*map(hidden, stamped)))
+            stamped = block.run(self.costs).triggers(pixels)[:, 0]
+            cosines.append(F.cosine_similarity(hidden(shared(pixels[:, 0])), hidden(stamped)))
         return torch.cat(cosines).quantile(self.quantile).item()
 
 
@@ -183,7 +182,7 @@ class _OpenLastRelu(TorchFunctionMode):
 class DfTnd(_Proximal):
     """Excites the neurons that are easiest to excite, and sees which class gains. It needs no data.
 
-    The authors' setting is steps=1000. Wang et al. 2020.
+    Its steps follow the gradient's sign, as in the authors' code, which takes 1,000. Wang et al. 2020.
     """
 
     starts: int = 10
@@ -198,10 +197,6 @@ class DfTnd(_Proximal):
         require_positive(self, "starts", "steps", "rate")
         require_positive(self, "sparsity", or_zero=True)
 
-    def start(self, suspect: Suspect, count: int) -> State:
-        free = super().start(suspect, count)["free"]
-        return {"free": torch.rand_like(free)}
-
     def sample(self, suspect: Suspect, state: State) -> tuple[Tensor, Tensor]:
         return state["pixels"], state["target"][:, None]
 
@@ -209,8 +204,8 @@ class DfTnd(_Proximal):
         return Loss(lambda features, weights: -(features * weights).sum(1), (state["weights"],))
 
     def update(self, state: State, step: Step) -> None:
-        self.move(state, self.rate * self.slope(state, step), self.rate * self.sparsity)
-        state["weights"] = onto_simplex(state["weights"] + self.rate * step.logits[:, 0])
+        self.move(state, self.rate * self.slope(state, step).sign(), self.rate * self.sparsity)
+        state["weights"] = onto_simplex(state["weights"] + self.rate * step.logits[:, 0].sign())
 
     def scan(self, suspect: Suspect) -> Finding:
         hidden, pixels = suspect.hidden(self.layer), torch.rand(self.starts, *suspect.shape, device=suspect.device)
