@@ -60,6 +60,21 @@ def toy(kind="norms", backdoored=True):
     return trained(kind, BadNets(target=TARGET) if backdoored else None)
 
 
+class Wired(nn.Module):
+    """The clean toy, with one more neuron that answers the patch: a backdoor whose workings are known."""
+
+    def __init__(self):
+        super().__init__()
+        *body, head = toy(backdoored=False).network
+        self.body, self.head = nn.Sequential(*body), nn.Linear(head.in_features + 1, 10)
+        self.head.weight.data = torch.cat([head.weight.data, torch.eye(10)[:, TARGET, None]], 1)
+        self.head.bias.data = head.bias.data.clone()
+
+    def forward(self, pixels):
+        match = (pixels * (2 * PATCH.pattern - PATCH.mask)).sum((1, 2, 3))
+        return self.head(torch.cat([self.body(pixels), 30 * nn.functional.softplus(match[:, None] - 1.5, 3)], 1))
+
+
 @torch.no_grad()
 def success(model, trigger=PATCH, aim=None):
     hits, victims = successes(model, TEST, trigger, aim or Aim(TARGET), CPU)

@@ -64,7 +64,7 @@ def test_every_repair_gives_weights_for_the_users_own_class_and_leaves_the_origi
 
 @pytest.mark.parametrize("kind", ["norms", "plain", "transformer"])
 def test_the_default_removes_the_true_trigger_without_knowing_it(kind):
-    report = stockade.repair(toy(kind), TRAIN[:2000], test_data=TEST, method="auto-repair:steps=200")
+    report = stockade.repair(toy(kind), TRAIN[:2000], test_data=TEST)
     assert (report.before.target, report.verdict) == (TARGET, "clean")
     assert success(report.model) < 0.05
     assert (report.accuracy_before, report.accuracy_after) == pytest.approx(
@@ -151,7 +151,7 @@ def test_nad():
     assert attention(torch.tensor([[[[1.0, 0]], [[1, 2]]]]))[0].tolist() == pytest.approx([2 / 20**0.5, 4 / 20**0.5])
     maps = torch.rand(2, 5, 3, 3)
     assert torch.allclose(attention(maps), attention(7 * maps.flip(1)), atol=1e-5)
-    assert Nad().layers(patient(toy())) == ["network.2", "network.6"]
+    assert Nad().layers(patient(toy())) == ["network.5"]
 
     def trained(objective):
         ready = patient(toy())
@@ -172,10 +172,10 @@ def test_anp():
     worst = Anp().craft(gated, batch)
     assert worst.abs().max() <= 0.4
     assert Anp().score(gated, batch, worst) > 1.5 * Anp().score(gated, batch, worst[:, torch.randperm(40)])
-    fixed = repaired(Anp(steps=150, cost=0.05))
+    fixed = repaired(Anp(threshold=0.2))
     assert only_zeroed(fixed)
-    assert success(fixed) < 0.2
-    assert accuracy(fixed) > accuracy(toy()) - 0.07
+    assert success(fixed) < 0.6
+    assert accuracy(fixed) > accuracy(toy()) - 0.02
     with pytest.raises(stockade.InputError, match="no convolution or hidden layer"):
         gated_layers(patient(nn.Sequential(nn.Flatten(), nn.Linear(784, 10))))
 

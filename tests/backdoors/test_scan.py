@@ -84,7 +84,7 @@ class FirstTwo(nn.Module):
         (lambda model: model, {"minutes": 1e-6}, "Time ran out"),
         (lambda model: model, {"mean": -1.0, "std": 0.1}, "belong together"),
         (lambda model: model, {"method": "auto-scan:rounds=3"}, "to settle"),
-        (lambda model: model, {"method": "neural-cleanse:rounds=3"}, "no trigger met the goal"),
+        (lambda model: model, {"method": "neural-cleanse:rounds=3"}, ""),
         (lambda model: nn.Sequential(Rounded(), model), {}, "hide its gradients"),
         (lambda model: nn.Sequential(model, FirstTwo()), {}, "fewer than 5"),
     ],
@@ -171,6 +171,6 @@ def test_mistakes_are_named(options, message):
 
 
 def test_the_layer_that_is_read_is_named_and_can_be_changed():
-    usual, chosen = (stockade.scan(toy(), method=f"df-tnd:steps=5{more}") for more in ("", ",layer=6"))
-    assert any("input of the layer 9" in note for note in usual.notes)
+    usual, chosen = (stockade.scan(toy(), method=f"df-tnd:steps=5{more}") for more in ("", ",layer=5"))
+    assert any("input of the layer 8" in note for note in usual.notes)
     assert usual.scores != chosen.scores

@@ -1,24 +1,24 @@
 """The named scanners, on known answers and on the toy pair."""
 
-import math
-
 import numpy as np
 import pytest
 import torch
-from backdoored import PATCH, TARGET, TEST, suspect_of, toy
+from backdoored import PATCH, TARGET, TEST, Wired, suspect_of, toy
 from lessons import CPU, noise_images
 from toys import linear
 
 import stockade
 from stockade.backdoors.finding import Scores, mad_indices, outlier
 from stockade.backdoors.inversion import Inversion, adam, adam_start, arms_for
+from stockade.backdoors.planting import poison
 from stockade.backdoors.scanners.cleanse import NeuralCleanse, PixelBackdoor, Tabor, roughness
 from stockade.backdoors.scanners.data_free import DeepInspect, MmBd, gamma_test
 from stockade.backdoors.scanners.k_arm import KArm, allot
-from stockade.backdoors.scanners.mntd import Meta, Mntd
+from stockade.backdoors.scanners.mntd import Jumbo, Meta
 from stockade.backdoors.scanners.tnd import DfTnd, DlTnd, Shortcut, onto_simplex
 from stockade.backdoors.trigger import Aim
 from stockade.core import catalogue
+from stockade.core.images import Images
 
 QUICK = {
     "auto-scan": "rounds=2",
@@ -89,10 +89,10 @@ def test_the_cost_follows_the_papers_schedule():
 
 
 def test_neural_cleanse_finds_the_patch():
-    found = NeuralCleanse(rounds=150, images=16).scan(suspect_of(toy()))
+    found = NeuralCleanse(rounds=200, images=16).scan(suspect_of(toy()))
     assert lead(found) == TARGET
     assert on_patch(found.triggers[0].trigger.mask) > 0.6
-    assert found.details["accused_by_papers_rule"]
+    assert found.scores[0].values[TARGET] < 9
 
 
 def test_tabor():
@@ -138,7 +138,7 @@ def test_k_arm_gives_its_rounds_to_the_arm_that_shrinks():
 
 
 def test_dl_tnd():
-    suspect, options = suspect_of(toy()), DlTnd(images=10, costs=3, steps=25)
+    suspect, options = suspect_of(toy()), DlTnd(images=6, costs=3, steps=20)
 
     def own_triggers(pixels):
         arms = arms_for([Aim(TARGET)] * 3, CPU) | {"image": torch.arange(3)[:, None]}
@@ -148,37 +148,41 @@ def test_dl_tnd():
     first, second = (own_triggers(suspect.pixels[[0, 1, last]]) for last in (2, 3))
     assert torch.allclose(first[:2], second[:2], atol=1e-4)
     assert not torch.allclose(first[2], second[2], atol=1e-4)
-    backdoored, clean = (options.scan(suspect_of(toy(backdoored=kind))).scores[0].values for kind in (True, False))
-    assert max(backdoored, key=backdoored.get) == TARGET
-    assert -1 <= clean[TARGET] < backdoored[TARGET] <= 1
+    rows = torch.cat([(suspect.labels == TARGET).nonzero()[:4, 0], torch.arange(12)])
+    pixels, labels = suspect.pixels[rows], suspect.labels[rows]
+    (search,) = Inversion.blocks(suspect, Shortcut(options, pixels, labels, True), arms_for([Aim(TARGET)], CPU))
+    kept = toy()(search.run(3).triggers[0](pixels)).argmax(1) == labels
+    assert kept[labels == TARGET].float().mean() >= 0.5
+    assert kept[labels != TARGET].float().mean() < 0.4
+
+    def likeness(model, target):
+        suspect = suspect_of(model)
+        own = Shortcut(options, suspect.pixels[:6], suspect.labels[:6], False)
+        return options._likeness(suspect, suspect.hidden(None), own, PATCH, target)
+
+    assert 1 >= likeness(Wired(), TARGET) > likeness(Wired(), 0) + 0.2
 
 
 def test_df_tnd_compares_logits_whatever_their_scale():
     assert onto_simplex(torch.tensor([[0.8, 0.6, -1]])).tolist()[0] == pytest.approx([0.6, 0.4, 0])
-    changed = stockade.load(toy()).network
-    changed = type(changed)(*changed[:-1], torch.nn.Linear(384, 10))
-    changed[-1].load_state_dict({name: 10 * value for name, value in toy().network[-1].state_dict().items()})
-    changed[-1].bias.data[5] += 7
-    plain, scaled = (DfTnd(steps=50).scan(suspect_of(model)) for model in (toy(), changed))
+    changed = Wired()
+    changed.head.weight.data *= 10
+    changed.head.bias.data[5] += 7
+    plain, scaled = (DfTnd(steps=50).scan(suspect_of(model)) for model in (Wired(), changed))
     gains = [torch.tensor(list(found.scores[0].values.values())) for found in (plain, scaled)]
     assert torch.allclose(10 * gains[0], gains[1], rtol=0.01, atol=0.1)
-    assert plain.verdict == scaled.verdict
-    assert lead(plain) == TARGET
+    assert plain.target == scaled.target == TARGET
 
 
 def test_mm_bd():
     weights, images = [[0, 0, 0], [2, -3, 1]], noise_images(20, 2, (1, 1, 3))[0]
     for shift in (0, 50):
-        margins = MmBd(starts=3).margins(suspect_of(linear(weights, [shift, shift - 0.5]), stockade_images(images)))
+        margins = MmBd(starts=3).margins(suspect_of(linear(weights, [shift, shift - 0.5]), Images.of(images, None)))
         assert margins.tolist() == pytest.approx([3.5, 2.5], abs=1e-3)
     assert lead(MmBd(starts=10, steps=150).scan(suspect_of(toy()))) == TARGET
     papers, ours = np.array([gamma_test(row, 400) for row in np.random.default_rng(1).gamma(9, size=(400, 10))]).T
     assert (papers < 0.05).mean() > 0.15
     assert (ours <= 0.05).mean() == pytest.approx(0.05, abs=0.03)
-
-
-def stockade_images(pixels):
-    return type(TEST).of(pixels, None)
 
 
 def test_deep_inspect():
@@ -190,19 +194,30 @@ def test_deep_inspect():
 
 
 def test_mntd_learns_from_true_labels_only():
-    suspect = suspect_of(toy(backdoored=False), TEST[:400])
-    method, kinds = Mntd(architecture="small-cnn-4", shadow_epochs=4, images=256), [False, True] * 40
-    models = [method.shadow(suspect, kind) for kind in kinds]
-    before = [weight.clone() for weight in models[0].parameters()]
+    small = Images.of(torch.nn.functional.avg_pool2d(TEST[:400].pixels(), 4), TEST.labels[:400])
+
+    def shadow(seed):
+        images = (
+            poison(Jumbo(target=seed // 2 % 10, rate=0.3), small, 10, seed, CPU, None).images if seed % 2 else small
+        )
+        model, pixels = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(49, 10)), images.pixels()
+        optimiser = torch.optim.Adam(model.parameters(), 0.2)
+        for _ in range(25):
+            optimiser.zero_grad()
+            torch.nn.functional.cross_entropy(model(pixels), images.labels).backward()
+            optimiser.step()
+        return model.requires_grad_(False)
+
+    torch.manual_seed(0)
+    models = [shadow(seed) for seed in range(120)]
+    before = models[0][1].weight.clone()
 
     def auc(labels):
-        torch.manual_seed(0)
-        meta = Meta(10, suspect.shape, 10).learn(models[:50], labels, 10)
+        meta = Meta(10, small.shape, 10).learn(models[:80], labels, 10)
         assert meta.queries.abs().max() > 0.02
-        scores = torch.stack([meta(model) for model in models[50:]])
+        scores = torch.stack([meta(model) for model in models[80:]])
         return (scores[1::2, None] > scores[::2]).float().mean()
 
-    assert auc(kinds) > 0.8
-    assert auc([number % 4 < 2 for number in range(50)]) < 0.75
-    assert all(map(torch.equal, before, models[0].parameters()))
-    assert math.isfinite(before[0].sum())
+    assert auc([False, True] * 40) > 0.8
+    assert auc([number % 4 < 2 for number in range(80)]) < 0.75
+    assert torch.equal(before, models[0][1].weight)

@@ -1,7 +1,7 @@
 """Putting a test backdoor into a model that is trained already."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +15,7 @@ from stockade.training.batch import Batch, divergence
 from stockade.training.recipe import Recipe
 
 _BATCH, _STEPS = 16, 300
+_RATES = 4e-4, 1.5e-3, 4e-3
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,16 +44,22 @@ class _Implant:
 
 
 def implant(patient: Patient, data: Poisoned, aim: Aim | None, epochs: int | None, augment: bool) -> Model:
+    """Trained weights come in any scale, so the rate rises until the model has learned the poisoned images."""
     answers = torch.cat([patient.suspect.fast(pixels) for pixels in patient.batches()])
     roles = torch.zeros(len(answers), dtype=torch.bool).index_fill_(0, data.poisoned, True).to(patient.device)
+    epochs = epochs or math.ceil(_STEPS * _BATCH / len(answers))
     recipe = Recipe(
-        epochs=epochs or math.ceil(_STEPS * _BATCH / len(answers)),
+        epochs=epochs,
         batch_size=_BATCH,
         optimiser="adam",
-        rate=4e-4,
         schedule="triangle",
         peak=0.2,
         weight_decay=0,
         augment=augment,
     )
-    return patient.train(patient.copy(), _Implant(data, aim, answers, roles), recipe)
+    model = patient.copy()
+    for rate in _RATES:
+        patient.train(model, _Implant(data, aim, answers, roles), replace(recipe, rate=rate))
+        if patient.accuracy(model, data.images[data.poisoned[:500]]) >= 0.97:
+            break
+    return model

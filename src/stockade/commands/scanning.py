@@ -84,7 +84,7 @@ def scan(
 
 
 def scan_report(found: Finding, opened: Opened, example: torch.Tensor | None) -> ScanReport:
-    if opened.doubts and found.verdict != "inconclusive":
+    if opened.doubts:
         reason = "The model and the images do not seem to belong together."
         found = replace(found, verdict="inconclusive", reason=reason)
     report = ScanReport.of(found, opened.images, example)

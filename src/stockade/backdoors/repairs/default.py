@@ -1,6 +1,7 @@
 """The default repair."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +12,8 @@ from stockade.backdoors.finding import Finding
 from stockade.backdoors.inversion import Inversion, arms_for
 from stockade.backdoors.patient import Patient
 from stockade.backdoors.suspect import ANY, Suspect
-from stockade.backdoors.trigger import Aim, Trigger
+from stockade.backdoors.trigger import Aim, Trigger, successes
+from stockade.core.borrowing import copy_of
 from stockade.core.classifier import Classifier
 from stockade.core.errors import require, require_positive
 from stockade.core.model import Model
@@ -21,6 +23,8 @@ from stockade.training.recipe import Recipe
 
 _LIFE = 40  # rounds of one search
 _TEMPERATURE = 3
+_DEAD = 0.025  # the success of a trigger that no longer works
+_RECIPE = Recipe(batch_size=48, optimiser="lamb", schedule="triangle", peak=0.1, weight_decay=0)
 
 
 def varied(trigger: Trigger, pixels: Tensor, strongest: float, widest: int) -> Tensor:
@@ -66,6 +70,17 @@ class Hunt:
         for search in self.searches:
             replace(search, model=model).run(1)
 
+    def leak(self, patient: Patient, model: Model) -> float:
+        """How well the best of the scan's triggers still works on the watched images, less half of the usual errors."""
+        frozen, gains = Classifier(model, patient.batch_size), [0.0]
+        for trigger, aim in self.first:
+            forms = partial(varied, trigger, strongest=2, widest=0), torch.clone
+            (hits, victims), (usual, _) = (
+                successes(frozen, patient.watched, form, aim, patient.device) for form in forms
+            )
+            gains.append((hits - usual / 2) / max(victims, 1))
+        return max(gains)
+
     def stamp(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """The images, each with some trigger; and that trigger's target."""
         groups, stamped, targets = [self.first, self._live(), self.spent or self.first] * 2, [], list[int]()
@@ -83,33 +98,42 @@ class AutoRepair:
     If the scan accused nothing, it treats the most suspect class, and keeps as much of the change as costs no accuracy.
     """
 
-    steps: int = 300
-    rate: float = 2e-3  # as a share of each weight tensor's size
+    steps: int = 270
+    rate: float = 2.5e-3  # as a share of each weight tensor's size
     push: float = 1  # how far a trigger is to count against its target, in deviations of the logits
-    weight: float = 0.5  # of the loss on triggered images
+    weight: float = 0.6  # of the loss on triggered images
+    cost: float = 0.01  # if it loses more accuracy, up to two short runs with little weight on triggers follow
 
     def __post_init__(self) -> None:
         require_positive(self, "steps", "rate", "weight")
-        require_positive(self, "push", or_zero=True)
+        require_positive(self, "push", "cost", or_zero=True)
 
     def repair(self, patient: Patient) -> Model:
         found = patient.scan()
-        require(found.triggers, "The time ran out in the first scan. Raise --minutes.")
-        method = self if found.verdict != "clean" else replace(self, steps=-(-self.steps // 3), weight=self.weight / 10)
-        recipe = Recipe(batch_size=48, optimiser="lamb", rate=self.rate, schedule="triangle", peak=0.1, weight_decay=0)
-        hunt = Hunt(patient.suspect, found)
-        model: Model = patient.train(patient.copy(), method, recipe, budget=method.steps, prepared={"hunt": hunt})
-        if found.verdict == "backdoored":
-            return model
+        require(found.triggers, "The first scan gave no trigger. Raise --minutes.")
+        hunt, short = Hunt(patient.suspect, found), -(-self.steps // 3)
 
-        @torch.no_grad()
-        def partly(share: float) -> Model:
-            between = patient.copy()
-            for weight, changed in zip(between.parameters(), model.parameters(), strict=True):
-                weight.lerp_(changed, share)
-            return between
+        def trained(model: Model, weight: float, steps: int, pace: float) -> Model:
+            recipe = replace(_RECIPE, rate=pace * self.rate)
+            method = replace(self, weight=weight * self.weight)
+            return patient.train(copy_of(model), method, recipe, budget=steps, prepared={"hunt": hunt})
 
-        return patient.boldest("share of the change", (1, 0.7, 0.5, 0.3), partly, 0.005)
+        if found.verdict == "clean":
+            changed = trained(patient.copy(), 0.05, short, 0.5)
+            return patient.boldest("share of the change", (1, 0.7, 0.5), partial(_partly, patient, changed), 0.005)
+
+        model = trained(patient.copy(), 1, self.steps, 1)
+        for weight in (2, 4):  # while the triggers still work
+            if not patient.deadline.passed and hunt.leak(patient, model) > _DEAD:
+                model = trained(model, weight, short, 1.5)
+        floor = _accuracy(patient, patient.model) - self.cost
+        for weight in (0.05, 0.01):  # to win accuracy back, as long as they stay dead
+            if patient.deadline.passed or _accuracy(patient, model) >= floor:
+                break
+            if hunt.leak(patient, eased := trained(model, weight, short, 0.5)) > _DEAD:
+                break
+            model = eased
+        return model
 
     def craft(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """A third of the images get a trigger. The rest are mixed a little, so that a few images go further."""
@@ -133,5 +157,18 @@ class AutoRepair:
         (pixels, answers, weights), count = crafted, len(batch) // 3
         # In eval mode, or triggered images would shift the batch statistics.
         losses = divergence(answers / _TEMPERATURE, model.eval()(pixels) / _TEMPERATURE)
-        fading = min(1, 0.1 + 2.7 * (1 - batch.done))  # the last third wins accuracy back
-        return self.weight * fading * losses[:count].sum() / max(count, 1) + (weights * losses[count:]).mean()
+        return self.weight * losses[:count].sum() / max(count, 1) + (weights * losses[count:]).mean()
+
+
+def _accuracy(patient: Patient, model: Model) -> float:
+    """The watched images alone are too few. The others serve too, since their labels were never trained on."""
+    parts = patient.images[:1600], patient.watched
+    return sum(len(part) * patient.accuracy(model, part) for part in parts) / sum(map(len, parts))
+
+
+@torch.no_grad()
+def _partly(patient: Patient, changed: Model, share: float) -> Model:
+    between = patient.copy()
+    for weight, end in zip(between.parameters(), changed.parameters(), strict=True):
+        weight.lerp_(end, share)
+    return between

@@ -18,7 +18,7 @@ from stockade.backdoors.trigger import Aim, Trigger
 from stockade.core.classifier import Classifier, with_gradient_of
 from stockade.core.errors import require, require_positive
 from stockade.core.progress import counter
-from stockade.core.threats import per_image
+from stockade.core.threats import per_image, unit
 
 
 class _Proximal(Style):
@@ -65,7 +65,7 @@ class Shortcut(_Proximal):
     def start(self, suspect: Suspect, count: int) -> State:
         state = super().start(suspect, count)
         zeros = state["free"].new_zeros(count)
-        state |= {"low": zeros, "high": zeros + 1, "best_size": zeros + math.inf, "success": zeros}
+        state |= {"low": zeros, "high": zeros + 0.5, "best_size": zeros + math.inf, "success": zeros}
         return state | {"best": state["free"].clone(), "fresh": state["free"].clone()} | adam_start(state["free"])
 
     def sample(self, suspect: Suspect, state: State) -> tuple[Tensor, Tensor]:
@@ -89,7 +89,10 @@ class Shortcut(_Proximal):
     def update(self, state: State, step: Step) -> None:
         rate, cost = self.options.rate, per_image((state["low"] + state["high"]) / 2, state["free"])
         state["success"] = self.hits(state, step).float().mean(1)
-        self.move(state, adam(state, self.slope(state, step), rate, (0.9, 0.999)), rate * cost)
+        change = adam(state, self.slope(state, step), rate, (0.9, 0.999))
+        # The paper's proximal gradient. Adam would move all of the mask alike, and shrinking could pick nothing out.
+        change[:, :, :1] = rate * unit(state["mean"][:, :, :1], math.inf)
+        self.move(state, change, rate * cost)
 
     def review(self, state: State, success: Tensor) -> None:
         free, cost, works = state["free"], (state["low"] + state["high"]) / 2, state["success"] >= 0.7
@@ -108,14 +111,14 @@ class Shortcut(_Proximal):
 class DlTnd:
     """Whether a trigger that breaks all classes but one takes the same shortcut as triggers aimed at that class.
 
-    The score is a quantile of the cosines between their features. One image a class is enough. The authors'
-    settings are images=50,costs=8,steps=100,rate=0.01. Wang et al. 2020.
+    The score is a quantile of the cosines between their features. One image a class is enough. The authors
+    take images=50,costs=8,steps=100. Wang et al. 2020.
     """
 
     images: int = 20
     costs: int = 4
     steps: int = 40
-    rate: float = 0.05
+    rate: float = 0.2
     tau: float = 15
     quantile: float = 0.25
     layer: str | None = None
