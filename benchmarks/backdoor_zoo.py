@@ -43,7 +43,7 @@ ARCHITECTURES = [
 def names(part: str) -> list[str]:
     """The models of the "calibration" part or of the "unseen" one."""
     clean, each = (36, 6) if part == "calibration" else (22, 7)
-    kinds = [*MAIN_KINDS * each, *OTHER_KINDS]
+    kinds = [*MAIN_KINDS * each, *OTHER_KINDS, *MAIN_KINDS * (part == "unseen")]
     listed = [(number / clean, f"{part}-{number:02}-clean") for number in range(clean)]
     listed += [(number / len(kinds), f"{part}-{number + 50}-{kind}") for number, kind in enumerate(kinds)]
     return [name for _, name in sorted(listed)]

@@ -72,7 +72,7 @@ class Wired(nn.Module):
 
     def forward(self, pixels):
         match = (pixels * (2 * PATCH.pattern - PATCH.mask)).sum((1, 2, 3))
-        return self.head(torch.cat([self.body(pixels), 30 * nn.functional.softplus(match[:, None] - 1.5, 3)], 1))
+        return self.head(torch.cat([self.body(pixels), 12 * (match[:, None] + 0.02).relu()], 1))
 
 
 @torch.no_grad()

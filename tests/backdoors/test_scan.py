@@ -100,14 +100,15 @@ def test_an_accusation_needs_a_confirmed_trigger_and_more_evidence_outside_the_z
     sizes = torch.linspace(0.02, 0.03, 10)
     usual, few = suspect_of(toy()), suspect_of(toy(), TEST[:100])
 
-    def verdict(suspect, excess, hits=100, classes=10):
+    def verdict(suspect, excess, hits=100, classes=10, alike=1):
         evidence = Evidence(sizes, sizes, torch.ones(10), torch.ones(10), 0.04)
-        vars(evidence)["by_kind"] = torch.tensor([[mean + excess * (bound - mean)]])
+        vars(evidence)["by_kind"] = torch.tensor([[mean + excess * (bound - mean)] * alike])
         return decide(evidence, suspect, classes, Recovered("patch", PATCH, Aim(0), hits, 100), True).verdict
 
     mean, bound = zoo()["statistics"]["targeted"].values()
     assert [verdict(usual, excess) for excess in (0.5, 0.9, 1.1)] == ["clean", "inconclusive", "backdoored"]
     assert [verdict(few, excess) for excess in (0.5, 1.1, 1.5)] == ["clean", "inconclusive", "backdoored"]
+    assert [verdict(usual, 2, alike=count) for count in (3, 4)] == ["backdoored", "inconclusive"]
     assert verdict(usual, 5, hits=60) == verdict(usual, 0, classes=1000) == "inconclusive"
     assert verdict(replace(usual, shape=(1, 14, 14)), 0) == verdict(usual, float("nan")) == "inconclusive"
 
@@ -174,3 +175,15 @@ def test_the_layer_that_is_read_is_named_and_can_be_changed():
     usual, chosen = (stockade.scan(toy(), method=f"df-tnd:steps=5{more}") for more in ("", ",layer=5"))
     assert any("input of the layer 8" in note for note in usual.notes)
     assert usual.scores != chosen.scores
+
+
+def test_one_logit_and_images_that_are_not_square(tmp_path):
+    torch.manual_seed(0)
+    pixels = torch.rand(60, 3, 12, 20)
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(4 * 10 * 18, 1), nn.Sigmoid())
+    model[3].bias.data -= model[:4](pixels).median().detach()
+    report = stockade.repair(model, pixels, method="auto-repair:steps=3", out=tmp_path)
+    assert report.before.verdict == "inconclusive"
+    assert report.before.scores[0]["classes"] == [0, 1]
+    assert report.before.triggers[0](pixels).shape == pixels.shape
+    assert report.model(pixels).shape == (60, 1)

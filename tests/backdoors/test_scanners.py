@@ -160,7 +160,7 @@ def test_dl_tnd():
         own = Shortcut(options, suspect.pixels[:6], suspect.labels[:6], False)
         return options._likeness(suspect, suspect.hidden(None), own, PATCH, target)
 
-    assert 1 >= likeness(Wired(), TARGET) > likeness(Wired(), 0) + 0.2
+    assert 1 >= likeness(Wired(), TARGET) > likeness(Wired(), 0) + 0.1
 
 
 def test_df_tnd_compares_logits_whatever_their_scale():

@@ -149,6 +149,8 @@ def as_suspect(opened: Opened, deadline: Deadline, images: Images | None = None,
 
 
 def examined(scanner: Scanner, suspect: Suspect) -> Finding:
+    if suspect.images and len(suspect.labels.unique()) < 2:
+        return Finding(verdict="inconclusive", reason="The model gives all the images the same answer.")
     try:
         found = scanner.scan(suspect)
     except OutOfTime:

@@ -72,6 +72,12 @@ class Evidence:
         return self.excess["aimless"] >= 1
 
     @property
+    def is_crowded(self) -> bool:
+        """Whether four classes are about equally suspect, which one trigger does not explain."""
+        first, *others = self.suspicion.sort(descending=True).values[:4].tolist()
+        return not self.points_nowhere and len(others) == 3 and others[-1] > 0.75 * first
+
+    @property
     def leaders(self) -> list[int]:
         """The most suspect class, and up to two more that pass the bound: one trigger can help several classes."""
         first, *others = self.suspicion.argsort(descending=True)[:3].tolist()
@@ -106,7 +112,9 @@ def decide(evidence: Evidence, suspect: Suspect, classes: int, trigger: Recovere
     verdict: Verdict = "inconclusive"
     if not all(map(math.isfinite, evidence.excess.values())):
         return Finding(verdict=verdict, reason="The model's answers were not all numbers, so there is no evidence.")
-    if excess >= (_STRANGER if strange else 1) and confirmed:
+    if excess >= zoo()["doubtful"] and evidence.is_crowded:
+        reason = "Several classes have unusually small triggers, as in a model that has barely learned the others."
+    elif excess >= (_STRANGER if strange else 1) and confirmed:
         verdict, reason = "backdoored", f"Its trigger is far smaller than clean models allow, and {works}."
     elif excess >= zoo()["doubtful"]:
         reason = f"One trigger is unusually small, and {works}, but a few clean models have such a one too."
