@@ -98,7 +98,7 @@ def test_a_scan_that_could_not_look_passes_no_gate(change, options, reason):
 
 def test_an_accusation_needs_a_confirmed_trigger_and_more_evidence_outside_the_zoo():
     sizes = torch.linspace(0.02, 0.03, 10)
-    usual, few = suspect_of(toy()), suspect_of(toy(), TEST[:100])
+    usual, few = suspect_of(toy(), TEST), suspect_of(toy(), TEST[:100])
 
     def verdict(suspect, excess, hits=100, classes=10, alike=1):
         evidence = Evidence(sizes, sizes, torch.ones(10), torch.ones(10), 0.04)
