@@ -20,6 +20,10 @@ from stockade.backdoors.trigger import Aim, Trigger
 from stockade.core.errors import require_positive
 from stockade.core.progress import counter
 
+_BLIND_SPOTS = (
+    "triggers that mislead only one class, or that serve most classes at once",
+    "triggers that work only when they are as strong as the changes that mislead any model",
+)
 _USUAL_MINUTES = 20  # where no limit is given
 _LEADERS = 8  # arms of each search whose triggers are kept
 _PROVING_ROUNDS, _PROVING_IMAGES = 30, 24
@@ -78,7 +82,7 @@ class AutoScan:
                 for name, values in columns.items()
             ],
             not_searched=[skipped] * (len(searched) < len(targets))
-            + ["triggers that mislead only one class, or that serve most classes at once", finding.NOT_FIXED],
+            + [*_BLIND_SPOTS, finding.NOT_FIXED],
             details=evidence.to_json(),
         )
 

@@ -44,7 +44,7 @@ class KArm(Weighted):
     rounds: int = 1000  # over all arms, after each one's warm-up
     explore: float = 0.3
     top: float = 0.25  # the share of the classes that the pre-screen looks at; 0 switches it off
-    bound: float = 0.004
+    bound: float = 0.02  # just below the smallest trigger of the zoo's first 20 clean models
     factor: ClassVar = 1.5
 
     def __post_init__(self) -> None:
