@@ -107,7 +107,7 @@ def test_clean_label():
     assert (images.labels[changed] == TARGET).all()
     made, clean = result.images.pixels()[changed], images.pixels()[changed]
     assert torch.equal(result.trigger(made), made)  # stamped after the attack
-    assert 0.09 < ((made - clean) * (1 - result.trigger.mask)).abs().max() <= 0.1 + 0.5 / 255
+    assert 0.09 < ((made - clean) * (1 - result.trigger.mask)).abs().max() <= 0.1
     losses = [F.cross_entropy(model(part), images.labels[changed]) for part in (made, result.trigger(clean))]
     assert losses[0] > losses[1] + 1
     assert torch.equal(result.trigger(clean.flip(3)), result.trigger(clean).flip(3))

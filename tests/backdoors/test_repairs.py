@@ -66,7 +66,7 @@ def test_every_repair_gives_weights_for_the_users_own_class_and_leaves_the_origi
 def test_the_default_removes_the_true_trigger_without_knowing_it(kind):
     report = stockade.repair(toy(kind), TRAIN[:2000], test_data=TEST)
     assert (report.before.target, report.verdict) == (TARGET, "clean")
-    assert success(report.model) < 0.05
+    assert success(report.model) < success(toy(kind, backdoored=False)) + 0.05  # the twin's is its usual errors
     assert (report.accuracy_before, report.accuracy_after) == pytest.approx(
         (accuracy(toy(kind)), accuracy(report.model))
     )

@@ -205,6 +205,7 @@ class CleanLabel(Backdoor):
 
     def mark(self, pixels: Tensor, trigger: Trigger, surrogate: Callable[[], Classifier], noise: Noise) -> Tensor:
         eps = self.eps or (0.3 if pixels.shape[1] == 1 else 16 / 255)
+        eps = math.floor(255 * eps + 1e-6) / 255 or eps  # whole levels, or saving in 8 bits could round past it
         labels = torch.full((len(pixels),), self.target, device=pixels.device)
         attack = Pgd(steps=self.steps, step_size=eps / 8, stop_early=False)
         return trigger(attack.perturb(surrogate(), Problem(pixels, labels, Linf(eps), noise)))

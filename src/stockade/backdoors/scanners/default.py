@@ -81,8 +81,7 @@ class AutoScan:
                 )
                 for name, values in columns.items()
             ],
-            not_searched=[skipped] * (len(searched) < len(targets))
-            + [*_BLIND_SPOTS, finding.NOT_FIXED],
+            not_searched=[skipped] * (len(searched) < len(targets)) + [*_BLIND_SPOTS, finding.NOT_FIXED],
             details=evidence.to_json(),
         )
 
