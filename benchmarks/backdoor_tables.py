@@ -5,7 +5,6 @@ import json
 import warnings
 from pathlib import Path
 
-import torch
 from backdoor_zoo import CPU, images
 from common import print_row
 from safetensors.torch import load_file
@@ -74,8 +73,9 @@ def cell(role: str, method: str, name: str, model, clean, test, folder: Path) ->
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("assets", type=Path)
-    parser.add_argument("folder", type=Path, help="keeps the models, and each finished row")
+    parser.add_argument("folder", type=Path, help="keeps the models, and each finished cell")
     parser.add_argument("methods", nargs="*", default=catalogue.ids("scanner or repair"))
+    parser.add_argument("--backdoors", nargs="*", default=list(BACKDOORS), help="the columns to work on")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", stockade.StockadeWarning)
     train, test, folder = (
@@ -87,9 +87,14 @@ if __name__ == "__main__":
     models = {name: model_with(name, train, test, folder) for name in BACKDOORS}
     print_row(["Method", *BACKDOORS, "Seconds"], header=True)
     print_row(["Before", *(figures(model, name, test, folder) for name, model in models.items()), ""])
+    for name in arguments.backdoors:
+        for method in arguments.methods:
+            if not (path := folder / name / f"{method}.json").exists():
+                role = catalogue.CATALOGUE[method][0]
+                path.write_text(json.dumps(cell(role, method, name, models[name], clean, test, folder)))
     for method in arguments.methods:
-        if not (path := folder / f"{method}.json").exists():
-            role = catalogue.CATALOGUE[method][0]
-            path.write_text(json.dumps([cell(role, method, *pair, clean, test, folder) for pair in models.items()]))
-        texts, seconds = zip(*json.loads(path.read_text()), strict=True)
-        print_row([f"`{method}`", *texts, round(torch.tensor(seconds).max().item())])
+        paths = [folder / name / f"{method}.json" for name in BACKDOORS]
+        texts, seconds = zip(
+            *(json.loads(path.read_text()) if path.exists() else ("not run", 0) for path in paths), strict=True
+        )
+        print_row([f"`{method}`", *texts, round(max(seconds))])

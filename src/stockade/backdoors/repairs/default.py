@@ -123,7 +123,7 @@ class AutoRepair:
             return patient.boldest("share of the change", (1, 0.7, 0.5), partial(_partly, patient, changed), 0.005)
 
         model = trained(patient.copy(), 1, self.steps, 1)
-        for weight in (2, 4):  # while the triggers still work
+        for weight in (2.0, 4.0):  # while the triggers still work
             if not patient.deadline.passed and hunt.leak(patient, model) > _DEAD:
                 model = trained(model, weight, short, 1.5)
         floor = _accuracy(patient, patient.model) - self.cost
