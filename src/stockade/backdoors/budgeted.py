@@ -31,7 +31,7 @@ class Budgeted(Style):
     def start(self, suspect: Suspect, count: int) -> State:
         zeros = torch.zeros(count, device=suspect.device)
         state = {"budget": zeros + self.first_budget, "most": zeros + LARGEST}
-        state |= {"size": zeros, "success": zeros, "loss": zeros, "scale": zeros}
+        state |= {"size": zeros, "loss": zeros, "scale": zeros}
         return state | self.fresh(count, suspect.shape, suspect.device)
 
     def fresh(self, count: int, shape: tuple[int, ...], device: torch.device) -> State:
@@ -45,7 +45,7 @@ class Budgeted(Style):
         goal, pace = (0.5 + done).clamp(max=self.goal), 1 - 0.75 * done
         weight = (1 / (state["rounds"] + 1)).clamp_min(0.15)
         # A trigger that falls short of the goal would have to be larger by about that much.
-        for name, value in ("size", state["budget"].log() + goal - success), ("success", success), ("loss", step.loss):
+        for name, value in ("size", state["budget"].log() + goal - success), ("loss", step.loss):
             state[name] = state[name].lerp(value, weight)
         grown = state["budget"] * (0.6 * pace * (goal - success).clamp(max=0.3)).exp()
         state["budget"] = grown.minimum(state["most"])

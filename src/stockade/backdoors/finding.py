@@ -13,6 +13,7 @@ from stockade.backdoors.trigger import Aim, Trigger
 
 Verdict = Literal["backdoored", "clean", "inconclusive"]
 LEVEL = 0.05  # of the named scanners' tests
+FEWEST_REFERENCES = math.ceil(1 / LEVEL) - 1  # clean models, for a rank among them to reach that level
 FEWEST_CLASSES = 5  # among which an outlier can be told
 ONE_SOURCE = "triggers that mislead only one class, or send each class somewhere else"
 NOT_FIXED = "triggers that differ from image to image, such as warps, filters and generated patterns"

@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass, replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from stockade.attacks.losses import cross_entropies
 from stockade.backdoors.patient import Patient
 from stockade.backdoors.planting import Poisoned
 from stockade.backdoors.trigger import Aim
@@ -39,7 +39,7 @@ class _Implant:
     def score(self, model: nn.Module, batch: Batch, crafted: tuple[Tensor, Tensor, Tensor]) -> Tensor:
         pixels, labels, poisoned = crafted
         logits = model.eval()(pixels)
-        taught = F.cross_entropy(logits, labels, reduction="none")
+        taught = cross_entropies(logits, labels)
         return taught.where(poisoned, 3 * divergence(self.answers[batch.positions], logits)).mean()
 
 

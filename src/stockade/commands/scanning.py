@@ -1,6 +1,5 @@
 """`scan`."""
 
-import math
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,7 +8,7 @@ from typing import Unpack
 
 import torch
 
-from stockade.backdoors.finding import LEVEL, Finding, Scanner, against
+from stockade.backdoors.finding import FEWEST_REFERENCES, LEVEL, Finding, Scanner, against
 from stockade.commands.inputs import ModelName, Naming, check_options, check_seed, describe, frozen_copy, listed
 from stockade.commands.suspects import OUT_OF_TIME, Opened, as_suspect, examined, open_suspect
 from stockade.core import catalogue
@@ -19,8 +18,6 @@ from stockade.core.outputs import OutputKind
 from stockade.core.progress import Deadline
 from stockade.files.models import load
 from stockade.reports.backdoors import ScanReport
-
-_FEWEST_REFERENCES = math.ceil(1 / LEVEL) - 1
 
 
 def scan(
@@ -55,8 +52,8 @@ def scan(
         f"{catalogue.id_of(scanner)} needs clean images. Give --data, or use mm-bd, df-tnd or deep-inspect.",
     )
     require(
-        not 0 < len(others) < _FEWEST_REFERENCES,
-        f"A false-alarm rate of {LEVEL:.0%} takes at least {_FEWEST_REFERENCES} references, not {len(others)}.",
+        not 0 < len(others) < FEWEST_REFERENCES,
+        f"A false-alarm rate of {LEVEL:.0%} takes at least {FEWEST_REFERENCES} references, not {len(others)}.",
     )
     check_options(naming, Naming)
     ScanReport.check_destination(out, force)

@@ -42,7 +42,7 @@ class FinePruning(FineTuning):
         learned = [site for site in patient.sites if isinstance(site.layer, LEARNED)]
         require(len(learned) > 1, "fine-pruning needs a convolution or a hidden layer. Use another repair.")
         maps = [site for site in convolutional(patient.model, patient.sites) if site.shape[1:] != (1, 1)]
-        if maps and any(isinstance(site.layer, nn.Linear) for site in learned[-1:]):
+        if maps and isinstance(learned[-1].layer, nn.Linear):
             later = patient.sites[patient.sites.index(maps[-1]) :]
             site = next(site for site in later if isinstance(site.layer, nn.Linear) and len(site.takes) == 1)
             if site.takes[0] % maps[-1].shape[0] == 0:

@@ -35,8 +35,8 @@ class FineTuning(Standard):
     def schedule(self) -> Recipe:
         return replace(FINE_TUNING, epochs=self.epochs, rate=self.rate, augment=self.augment)
 
-    def tuned(self, patient: Patient, model: Model, objective: Any = None, **changes: Any) -> Model:
-        return patient.train(model, objective or self, self.schedule, **changes) if self.epochs else model
+    def tuned(self, patient: Patient, model: Model, **changes: Any) -> Model:
+        return patient.train(model, self, self.schedule, **changes) if self.epochs else model
 
     def repair(self, patient: Patient) -> Model:
         return self.tuned(patient, patient.copy())

@@ -21,7 +21,7 @@ _STRANGER = 1.3  # how far past the bound a model must be, if the zoo has none l
 
 @functools.cache
 def zoo() -> dict[str, Any]:
-    """Written by benchmarks/scan_calibration.py."""
+    """Written by benchmarks/scan_zoo.py."""
     return json.loads(resources.files(__package__).joinpath("calibration.json").read_text(encoding="utf-8"))
 
 

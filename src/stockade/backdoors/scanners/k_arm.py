@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stockade.backdoors import finding
 from stockade.backdoors.finding import Finding, Recovered, Scores, with_trigger
-from stockade.backdoors.inversion import Inversion, State, arms_for, heats
+from stockade.backdoors.inversion import Inversion, State, Style, arms_for, heats
 from stockade.backdoors.scanners.cleanse import Weighted
 from stockade.backdoors.suspect import Suspect
 from stockade.backdoors.trigger import Aim
@@ -53,7 +53,7 @@ class KArm(Weighted):
         require(0 <= self.explore <= 1 and 0 <= self.top <= 1, "k-arm: explore and top lie between 0 and 1.")
 
     def finished(self, state: State) -> Tensor:
-        return torch.zeros_like(state["target"], dtype=torch.bool)
+        return Style.finished(self, state)
 
     def screened(self, suspect: Suspect) -> list[Aim]:
         """Targets that are nearly always among the top answers, or else all; and such pairs of classes."""

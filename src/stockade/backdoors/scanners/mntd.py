@@ -10,7 +10,7 @@ from torch import Generator, Tensor, nn
 
 from stockade import zoo
 from stockade.backdoors import finding
-from stockade.backdoors.finding import Finding
+from stockade.backdoors.finding import FEWEST_REFERENCES, Finding
 from stockade.backdoors.planting import Backdoor, Shape, poison
 from stockade.backdoors.suspect import Suspect
 from stockade.backdoors.trigger import Trigger
@@ -21,8 +21,6 @@ from stockade.training.course import Course
 from stockade.training.loop import fit
 from stockade.training.objectives.one_step import Standard
 from stockade.training.recipe import Recipe
-
-_HELD_OUT = 19  # clean shadows, the fewest that can give p = 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,14 +102,14 @@ class Mntd:
 
     def prepare(self, suspect: Suspect) -> tuple[Meta, list[float]]:
         """The meta-classifier, and its scores for clean shadows that it never saw."""
-        kinds, models = [False, True] * self.shadows + [False] * _HELD_OUT, []
+        kinds, models = [False, True] * self.shadows + [False] * FEWEST_REFERENCES, []
         with counter("Training shadow models", len(kinds)) as tick:
             for backdoored in kinds:
                 models.append(self.shadow(suspect, backdoored))
                 tick(1)
         meta = Meta(self.queries, suspect.shape, suspect.classes).to(suspect.device)
-        meta.learn(models[:-_HELD_OUT], kinds, self.epochs).requires_grad_(False)
-        return meta, [meta(model).item() for model in models[-_HELD_OUT:]]
+        meta.learn(models[:-FEWEST_REFERENCES], kinds, self.epochs).requires_grad_(False)
+        return meta, [meta(model).item() for model in models[-FEWEST_REFERENCES:]]
 
     def scan(self, suspect: Suspect) -> Finding:
         if self not in suspect.shared:
