@@ -22,6 +22,7 @@ if TYPE_CHECKING:
         plant,
         repair,
         scan,
+        screen,
         train,
     )
 
@@ -44,6 +45,7 @@ __all__ = [
     "plant",
     "repair",
     "scan",
+    "screen",
     "train",
 ]
 

@@ -62,7 +62,7 @@ class Backdoor:
         return trigger(pixels)
 
 
-def _square(cells: Tensor, shape: Shape, size: int | None, place: tuple[float, float] = (1, 1)) -> Trigger:
+def square(cells: Tensor, shape: Shape, size: int | None, place: tuple[float, float] = (1, 1)) -> Trigger:
     """The cells, enlarged to a square. A `place` of (1, 1) is the bottom right corner, one pixel from the edges."""
     size = size or max(3, round(3 * min(shape[1:]) / 32))
     require(size + 2 <= min(shape[1:]), f"A patch of {size} pixels does not fit these images. Give a smaller size=.")
@@ -100,7 +100,7 @@ class BadNets(Backdoor):
             "white": torch.ones(1, 1, 1),
         }[self.pattern]
         top, left = torch.rand(2, generator=draws).tolist() if self.place == "random" else (1, 1)
-        return _square(cells, shape, self.size, (top, left))
+        return square(cells, shape, self.size, (top, left))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -198,14 +198,13 @@ class CleanLabel(Backdoor):
         require(not self.dirty, "clean-label changes no label. Use badnets for that.")
 
     def trigger(self, shape: Shape, draws: Generator) -> Trigger:
-        parts = _square(_checkerboard(3), shape, self.size).tensors()
+        parts = square(_checkerboard(3), shape, self.size).tensors()
         for axis in (1, 2):  # mirrored, so that it survives flips
             parts = {name: torch.maximum(part, part.flip(axis)) for name, part in parts.items()}
         return Trigger(**parts)
 
     def mark(self, pixels: Tensor, trigger: Trigger, surrogate: Callable[[], Classifier], noise: Noise) -> Tensor:
-        eps = self.eps or (0.3 if pixels.shape[1] == 1 else 16 / 255)
-        eps = math.floor(255 * eps + 1e-6) / 255 or eps  # whole levels, or saving in 8 bits could round past it
+        eps = unseen_budget(self.eps, pixels)
         labels = torch.full((len(pixels),), self.target, device=pixels.device)
         attack = Pgd(steps=self.steps, step_size=eps / 8, stop_early=False)
         return trigger(attack.perturb(surrogate(), Problem(pixels, labels, Linf(eps), noise)))
@@ -227,31 +226,45 @@ def poison(
     device: torch.device,
     surrogate: Callable[[], Classifier],
 ) -> Poisoned:
-    """A poisoned copy of the images. 8-bit images stay 8-bit."""
+    """A poisoned copy of the images."""
     assert images.labels is not None
     draws = Generator().manual_seed(seed % 2**63)
     trigger = backdoor.trigger(images.shape, draws)
     roles = _roles(backdoor, images.labels, classes, draws)
 
+    def marked(pixels: Tensor, positions: Tensor) -> Tensor:
+        if (rows := roles[positions] == 1).any():
+            noise = Noise.seeded(seed, images.indices[positions][rows], device)
+            pixels[rows] = backdoor.mark(pixels[rows], trigger, surrogate, noise)
+        if (rows := roles[positions] == 2).any():
+            pixels[rows] = backdoor.decoy(pixels[rows], trigger, draws)
+        return pixels
+
+    labels = torch.where(roles == 1, backdoor.aim.goals(images.labels, classes), images.labels)
+    copy = replace(rewritten(images, marked, device), labels=labels)
+    return Poisoned(copy, trigger, (roles == 1).nonzero()[:, 0], (roles == 2).nonzero()[:, 0])
+
+
+def rewritten(images: Images, change: Callable[[Tensor, Tensor], Tensor], device: torch.device) -> Images:
+    """A changed copy. `change` takes consecutive images and their positions. 8-bit images stay 8-bit."""
     dtype = images.store.dtype
     fits = len(images) * math.prod(images.shape) * dtype.itemsize <= _MOST_BYTES
     store, start = torch.empty(len(images), *images.shape, dtype=dtype) if fits else Spool(images.shape, dtype), 0
     for chunk in images.chunks():
-        pixels, role = chunk.pixels(device), roles[start : start + len(chunk)]
-        if (rows := role == 1).any():
-            noise = Noise.seeded(seed, chunk.indices[rows], device)
-            pixels[rows] = backdoor.mark(pixels[rows], trigger, surrogate, noise)
-        if (rows := role == 2).any():
-            pixels[rows] = backdoor.decoy(pixels[rows], trigger, draws)
+        pixels = change(chunk.pixels(device), torch.arange(start, start + len(chunk)))
         pixels = (pixels * 255).round().byte() if dtype == torch.uint8 else pixels
         if isinstance(store, Spool):
             store.extend(pixels)
         else:
             store[start : start + len(chunk)] = pixels
         start += len(chunk)
-    labels = torch.where(roles == 1, backdoor.aim.goals(images.labels, classes), images.labels)
-    copy = replace(images, store=store, rows=torch.arange(len(images)), labels=labels)
-    return Poisoned(copy, trigger, (roles == 1).nonzero()[:, 0], (roles == 2).nonzero()[:, 0])
+    return replace(images, store=store, rows=torch.arange(len(images)))
+
+
+def unseen_budget(eps: float | None, pixels: Tensor) -> float:
+    """By default 16/255, or 0.3 for grey images. In whole levels, or saving in 8 bits could round past it."""
+    eps = eps or (0.3 if pixels.shape[1] == 1 else 16 / 255)
+    return math.floor(255 * eps + 1e-6) / 255 or eps
 
 
 def _roles(backdoor: Backdoor, labels: Tensor, classes: int, draws: Generator) -> Tensor:

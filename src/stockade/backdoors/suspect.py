@@ -84,6 +84,7 @@ class Suspect:
         """In place of logits it gives the input of the last linear layer, or the mean output of the named layer."""
         probe = torch.rand(2, *self.shape, device=self.device)
         sites = [site for site in find_sites(self.model, probe) if site.name not in self.subject.folds]
+        sites = [site for site in sites if site.name.startswith("network.")]
         names = [site.name.removeprefix("network.") for site in sites]
         head, bare = last_linear(sites), self.subject.pipeline([], "tuned").bare
         some = ", ".join(names[-6:]) or "none"

@@ -45,6 +45,7 @@ class Aim:
     target: int | None  # None: any class but their own
     source: int | None = None  # None: from every class
     to_next: bool = False  # without a target: each class to the next
+    alike: bool = False  # of an encoder: all images to the same features
 
     def victims(self, labels: Tensor) -> Tensor:
         """Whether it applies to each image. It never does to the target class, whose images would flatter it."""

@@ -9,6 +9,7 @@ from stockade.commands.listing import methods
 from stockade.commands.planting import plant
 from stockade.commands.repairing import repair
 from stockade.commands.scanning import scan
+from stockade.commands.screening import screen
 from stockade.commands.training import train
 from stockade.core.threats import L0, L1, L2, Linf
 from stockade.files.models import load
@@ -29,5 +30,6 @@ __all__ = [
     "plant",
     "repair",
     "scan",
+    "screen",
     "train",
 ]

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from stockade.commands.encoder_rows import EncoderRow
 from stockade.commands.guard_rows import GuardRow
 from stockade.commands.inputs import describe, listed
 from stockade.commands.rows import Column, Row, Trial, check_models
@@ -15,6 +16,7 @@ from stockade.core.ranks import current_ranks
 from stockade.core.threats import threat_named
 from stockade.files.experiment import read_experiment
 from stockade.reports.comparison import ComparisonReport
+from stockade.reports.encoder_table import EncoderTable
 from stockade.reports.guard_table import GuardTable
 
 
@@ -43,9 +45,11 @@ def compare(
     started, read = time.perf_counter(), read_experiment(experiment, listed(trust))
     given: dict[str, Any] = {"data": data, "test_data": test_data, "seeds": None if seed is None else [seed]}
     shared = read.shared | {name: value for name, value in given.items() if value is not None}
-    require("data" in shared, f'{experiment} names no data. Add data = "...", or give --data.')
-    require("eps" in shared, f'{experiment} names no budget. Add one, as in eps = "8/255".')
-    threat, seeds = threat_named(shared.pop("norm", "linf"), shared.pop("eps")), shared.pop("seeds", [0])
+    encoders = any("shadow" in settings for settings in (shared, *read.runs))
+    require(encoders or "data" in shared, f'{experiment} names no data. Add data = "...", or give --data.')
+    require(encoders or "eps" in shared, f'{experiment} names no budget. Add one, as in eps = "8/255".')
+    threat = None if encoders else threat_named(shared.pop("norm", "linf"), shared.pop("eps"))
+    seeds = shared.pop("seeds", [0])
     require(0 < len(seeds) == len(set(seeds)), f"{experiment}: seeds must list one or more different numbers.")
     runs = [shared | own for own in (*read.runs, *({"method": one} for one in listed(method)))]
     require(runs, f"{experiment} has no rows. Add a [[run]] with a method.")
@@ -57,8 +61,12 @@ def compare(
         not guarded or (all("guards" in run for run in runs) and not read.attacks),
         f"{experiment}: rows with guards make a table of their own, without other rows or attacks.",
     )
-    rows = [(GuardRow if guarded else Row).checked(run, threat, number) for number, run in enumerate(runs, 1)]
-    columns = [Column.checked(entry, threat) for entry in read.attacks]
+    require(not (encoders and read.attacks), f"{experiment}: a table of encoders has no attacks.")
+    form: Any = (
+        (EncoderRow, EncoderTable) if encoders else (GuardRow, GuardTable) if guarded else (Row, ComparisonReport)
+    )
+    rows = [form[0].checked(run, threat, number) for number, run in enumerate(runs, 1)]
+    columns = [Column.checked(entry, threat) for entry in read.attacks if threat]
     for kind, group in (("bases", bases), ("rows", rows), ("attacks", columns)):
         names = [one.name for one in group]
         for name in names:
@@ -79,20 +87,17 @@ def compare(
         results = []
         for one in seeds:
             try:
-                results.append(
-                    row.measure(trial, one) if isinstance(row, GuardRow) else trial.measure(row, one, columns)
-                )
+                results.append(trial.measure(row, one, columns) if isinstance(row, Row) else row.measure(trial, one))
             except InputError as error:
                 if not table and not results:  # as a rule the data, which every row would stumble on
                     raise InputError(f"{row.name}: {error}") from error
                 results.append({"seed": one, "error": str(error)})
         table[row.name] = results
 
-    settings = {"experiment": str(experiment), "norm": threat.norm, "eps": threat.eps, "seeds": seeds}
+    settings = {"experiment": str(experiment), "seeds": seeds}
+    settings |= {"norm": threat.norm, "eps": threat.eps} if threat else {}
     settings |= {name: describe(value) if name.endswith("data") else value for name, value in shared.items()}
     settings["attacks"] = {column.name: f"{column.method} at {column.threat}" for column in columns}
-    comparison = (GuardTable if guarded else ComparisonReport).of(
-        table, threat, {"model": "compared methods"} | settings
-    )
+    comparison: ComparisonReport = form[1].of(table, threat, {"model": "compared methods"} | settings)
     comparison.notes, comparison.warnings = notes, doubts + comparison.warnings
     return comparison.conclude(started, out, force=True)

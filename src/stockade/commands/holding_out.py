@@ -16,6 +16,12 @@ def split(images: Images, count: int, seed: int) -> tuple[Images, Images]:
     return images[order[count:].sort().values], images[order[:count].sort().values]
 
 
+def split_by_content(images: Images) -> tuple[Images, Images]:
+    """The rest, and about a tenth. Where an image goes depends on its pixels alone."""
+    held = torch.tensor([digest[0] < 26 for digest in _hashes(images)])
+    return images[~held], images[held]
+
+
 def shuffled(images: Images, seed: int) -> Images:
     return images[torch.randperm(len(images), generator=torch.Generator().manual_seed(seed % 2**63))]
 

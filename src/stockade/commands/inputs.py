@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 import stockade
+from stockade.backdoors.encoders.adapter import is_encoder
 from stockade.core import catalogue
 from stockade.core.borrowing import copy_of, unwrapped
 from stockade.core.errors import InputError, require
@@ -25,6 +26,7 @@ from stockade.files.models import Task, load
 from stockade.files.normalisation import PerChannel
 
 ModelName = str | Path | nn.Module
+HEADLESS = Task((), 2)  # lets a backbone without a head open. The head that it gets is replaced, or never read
 
 
 class Naming(TypedDict, total=False):
@@ -66,7 +68,12 @@ def listed(given: object) -> list[Any]:
 
 def open_model(model: ModelName, naming: Naming, fresh_for: Task | None = None) -> Model:
     options: dict[str, Any] = {name: naming.get(name) for name in ("weights", "mean", "std", "logits", "guard")}
-    return load(model, **options, fresh_for=fresh_for)
+    opened = load(model, **options, fresh_for=fresh_for)
+    require(
+        fresh_for or not is_encoder(opened),
+        "The model is an encoder, and names no classes. Give it a head first: stockade train --method linear-probe",
+    )
+    return opened
 
 
 def frozen_copy(model: Model, device: torch.device) -> Model:
@@ -91,11 +98,12 @@ def with_training_noise(method: Any, model: Model) -> Any:
     return replace(method, sigma=known[0].sigma if known else method.size)
 
 
-def open_images(data: object, naming: Naming, seed: int, card: Card | None, model: Model | None = None) -> Images:
-    """With `model`, which must be in eval mode, any labels are checked against its class count."""
+def open_images(data: object, naming: Naming, seed: int, card: Card | None, model: Model | int | None = None) -> Images:
+    """Any labels are checked against the class count of `model`, which must be in eval mode, or is that count."""
 
     def count_classes(shape: tuple[int, ...]) -> int:
-        assert model is not None
+        if not isinstance(model, Model):
+            return model or 0
         device = next(chain(model.parameters(), model.buffers()), torch.empty(0)).device
         return max(count_outputs(model, torch.full((2, *shape), 0.5, device=device)), 2)
 
@@ -105,7 +113,9 @@ def open_images(data: object, naming: Naming, seed: int, card: Card | None, mode
     return read_images(data, card=card, seed=seed, count_classes=None if model is None else count_classes, **options)
 
 
-def open_labelled(data: object, naming: Naming, seed: int, card: Card | None, model: Model | None = None) -> Images:
+def open_labelled(
+    data: object, naming: Naming, seed: int, card: Card | None, model: Model | int | None = None
+) -> Images:
     images = open_images(data, naming, seed, card, model)
     require(
         images.labels is not None,

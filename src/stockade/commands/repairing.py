@@ -7,7 +7,10 @@ from pathlib import Path
 from typing import Unpack
 
 import torch
+import torch.nn.functional as F
 
+from stockade.backdoors.encoders.adapter import features_of
+from stockade.backdoors.encoders.scanners import EncoderScan
 from stockade.backdoors.finding import Finding
 from stockade.backdoors.patient import Patient, Repair
 from stockade.backdoors.scanners.default import AutoScan
@@ -16,7 +19,7 @@ from stockade.backdoors.trigger import successes
 from stockade.commands.holding_out import shuffled, without_copies
 from stockade.commands.inputs import ModelName, Naming, check_options, check_seed, describe, open_images
 from stockade.commands.scanning import scan_report
-from stockade.commands.suspects import Opened, as_suspect, examined, open_suspect
+from stockade.commands.suspects import Opened, as_suspect, choose_method, examined, open_suspect
 from stockade.commands.trainee import describing
 from stockade.core import catalogue
 from stockade.core.borrowing import choose_device, isolated, reseed
@@ -39,6 +42,7 @@ def repair(
     data: object = None,
     *,
     method: str | Repair | None = None,
+    encoder: bool = False,
     test_data: object = None,
     rescan: bool = True,
     fail_on_backdoor: bool = False,
@@ -55,16 +59,18 @@ def repair(
     Args:
         data: Clean images that you trust, labelled or not.
         method: A repair, by id or as an object. The default is "auto-repair", or "clp" without data.
+        encoder: Repair the model's features, by default with "encoder-repair". As for `scan`, it may be implied.
         test_data: Images to report accuracy on. By default a fifth of `data` is held out.
         rescan: Whether to scan the result.
         fail_on_backdoor: Make `passed` false unless that scan's verdict is clean, and accuracy was kept.
         minutes: A limit on the whole. Each scan gets up to a third of it.
     """
     started, deadline = time.perf_counter(), Deadline.after(minutes)
-    chosen = catalogue.resolve(method or ("clp" if data is None else "auto-repair"), "repair", Repair)
+    default = "clp" if data is None else "auto-repair"
+    chosen, encoder = choose_method(method, "repair", Repair, model, naming, encoder, default)
     require(
         data is not None or not getattr(chosen, "needs_data", True),
-        f"{catalogue.id_of(chosen)} needs clean images. Give --data, or use clp.",
+        f"{catalogue.id_of(chosen)} needs clean images. Give --data{'' if encoder else ', or use clp'}.",
     )
     rescan = rescan and data is not None
     require(rescan or not fail_on_backdoor, "--fail-on-backdoor needs the closing scan, and so --data.")
@@ -73,7 +79,7 @@ def repair(
     seed, device = check_seed(seed), choose_device(device)
 
     with isolated(seed, device):
-        opened = open_suspect(model, data, naming, seed, device, outputs, most=_MOST_IMAGES)
+        opened = open_suspect(model, data, naming, seed, device, outputs, most=_MOST_IMAGES, encoder=encoder)
         require(not opened.doubts, " ".join(opened.doubts))
         images, watched, held_out, unlearned, labelled, notes = _divided(opened, test_data)
         share = None if minutes is None else minutes / 3
@@ -81,7 +87,7 @@ def repair(
         def scanned(other: Model | None = None) -> Finding:
             suspect = as_suspect(opened, Deadline.after(share), images if other is None else unlearned, other)
             reseed(seed, device)
-            return examined(AutoScan(), suspect)
+            return examined(EncoderScan() if encoder else AutoScan(), suspect)
 
         before = functools.cache(scanned)
         patient = patient_of(opened, images, watched, Deadline(deadline.at - 60 * (share or 0) * rescan))
@@ -91,9 +97,14 @@ def repair(
         after = scanned(repaired) if rescan else None
 
         logits = [Classifier(with_logits(one, patient.probe), patient.batch_size) for one in (opened.model, repaired)]
-        right = [correct(one, held_out, device) for one in logits] if held_out else []
+        right = [correct(one, held_out, device) for one in logits] if held_out and not encoder else []
+        right = _neighbours_kept(logits, held_out, device) if encoder else right
         found = before() if before.cache_info().currsize else None
-        recovered = [one for one in found.triggers if held_out] if found and found.verdict == "backdoored" else []
+        recovered = (
+            [one for one in found.triggers if held_out and not encoder]
+            if found and found.verdict == "backdoored"
+            else []
+        )
         tried = [[successes(one, held_out, old.trigger, old.aim, device) for one in logits] for old in recovered]
 
     settings = opened.settings | {
@@ -106,7 +117,7 @@ def repair(
     example = images[:1].pixels()[0] if images else None
     report = RepairReport.of(
         right,
-        labelled,
+        "neighbours" if encoder else "accuracy" if labelled else "agreement",
         None if found is None else scan_report(found, opened, example),
         None if after is None else scan_report(after, opened, example),
         [
@@ -120,8 +131,19 @@ def repair(
     )
     report.warnings += ["Time ran out before the repair was done. Raise --minutes."] * late
     report.warnings += ["The saved model has no guards. Run guard on it again."] * opened.guarded
+    report.notes += ["The features have changed, so fit any head again."] * encoder
     report.passed = report.verdict == "clean" and not (late or report.harmed) if fail_on_backdoor else None
     return report.conclude(started, out, force)
+
+
+def _neighbours_kept(encoders: list[Classifier], images: Images, device: torch.device) -> list[torch.Tensor]:
+    """Whether each image's nearest neighbour by the first encoder is among its nearest twentieth, by each."""
+    near = []
+    for encoder in encoders:
+        unit = F.normalize(features_of(encoder, images[:_MOST_HELD_OUT], device))
+        near.append((unit @ unit.T).fill_diagonal_(-2).cpu())
+    nearest = near[0].argmax(1, keepdim=True)
+    return [(one > one.gather(1, nearest)).sum(1) <= len(one) // 20 for one in near]
 
 
 def patient_of(opened: Opened, images: Images, watched: Images, deadline: Deadline) -> Patient:
@@ -163,7 +185,8 @@ def _divided(opened: Opened, test_data: object) -> tuple[Images, Images, Images,
         images, held_out = images[count:], images[:count]
     else:
         card = describing(opened.model, images).card
-        held_out = open_images(test_data, {"limit": 5 * _MOST_HELD_OUT}, opened.seed, card, opened.model)
+        counted = None if opened.is_encoder else opened.model
+        held_out = open_images(test_data, {"limit": 5 * _MOST_HELD_OUT}, opened.seed, card, counted)
         if not (labelled := held_out.labels is not None):
             held_out = replace(held_out, labels=answers(opened.subject.tuned, held_out, opened.device))
         images, notes, doubts = without_copies(images, held_out, "trusted", most=0.5)

@@ -17,9 +17,12 @@ from stockade.core import catalogue
 from stockade.core.errors import InputError, StockadeWarning, require
 from stockade.core.model import Model
 from stockade.core.threats import Threat, threat_named
+from stockade.files.experiment import DATA_KEYS
 from stockade.reports.training import TrainReport
 from stockade.training.combination import Combination
 from stockade.training.recipe import Recipe
+
+ENCODER_KEYS = ("shadow", "shadow_limit", "references", "trusted", "target", "head", "head_epochs", "defences")
 
 
 def as_options(settings: dict[str, Any]) -> dict[str, Any]:
@@ -32,7 +35,7 @@ def short_hash(key: str) -> str:
 
 
 def check_paths(settings: dict[str, Any]) -> None:
-    for key in ("data", "test_data", "extra_data"):
+    for key in DATA_KEYS:
         path = settings.get(key)
         require(not isinstance(path, str) or Path(path).exists(), f"There is no {path}. Check {key}.")
 
@@ -56,19 +59,19 @@ def check_models(name: str, settings: dict[str, Any], bases: Sequence[str]) -> N
 class Row:
     name: str
     plan: Combination
-    threat: Threat
+    threat: Threat | None  # a base may have none
     settings: dict[str, Any]  # the other options of `train`
     is_base: bool = False
 
     @classmethod
-    def checked(cls, run: dict[str, Any], threat: Threat, number: int, is_base: bool = False) -> "Row":
+    def checked(cls, run: dict[str, Any], threat: Threat | None, number: int, is_base: bool = False) -> "Row":
         method, addons = run.get("method"), run.get("with", ())
         try:
             Recipe(**{item.name: run[item.name] for item in fields(Recipe) if item.name in run})
             check_paths(run)
-            misplaced = ", ".join(run.keys() & {"audited", "false_alarms"})
-            require(not misplaced, f"{misplaced} is for rows with guards.")
-            threat, teachers = own_threat(run, threat), len(run.get("teacher", ()))
+            misplaced = ", ".join(run.keys() & {"audited", "false_alarms", *ENCODER_KEYS})
+            require(not misplaced, f"{misplaced} is for rows with guards, or with a shadow set.")
+            threat, teachers = threat and own_threat(run, threat), len(run.get("teacher", ()))
             plan, _ = combine(
                 method, addons, threat, extra_data="extra_data" in run, teachers=teachers, student="model" in run
             )
@@ -121,7 +124,9 @@ class Trial:
 
     def measure(self, row: Row, seed: int, columns: Sequence[Column]) -> dict[str, Any]:
         report, folder = self.train(row, seed)
-        model, audit = report.model, report.audit
+        model, audit, threat = report.model, report.audit, row.threat
+        assert audit is not None
+        assert threat is not None
         common: dict[str, Any] = {"data": audit.tally.images, "seed": seed, "device": self.device}
 
         def survivors(column: Column) -> int:
@@ -130,10 +135,10 @@ class Trial:
 
         result: dict[str, Any] = {"clean_correct": audit.clean_correct, "robust_correct": audit.robust_correct}
         with warnings.catch_warnings(action="ignore", category=StockadeWarning):
-            result["pgd_correct"] = survivors(Column("PGD-20", "pgd", row.threat))
+            result["pgd_correct"] = survivors(Column("PGD-20", "pgd", threat))
             result["attacks"] = {column.name: survivors(column) for column in columns}
             if isinstance(prover := row.plan.objective, Certificate):
-                proof = certify(model, threat=row.threat, method=prover, **common)
+                proof = certify(model, threat=threat, method=prover, **common)
                 result["certified_correct"] = proof.certified_correct
         return result | {
             "seed": seed,

@@ -9,8 +9,17 @@ from typing import Unpack
 import torch
 
 from stockade.backdoors.finding import FEWEST_REFERENCES, LEVEL, Finding, Scanner, against
-from stockade.commands.inputs import ModelName, Naming, check_options, check_seed, describe, frozen_copy, listed
-from stockade.commands.suspects import OUT_OF_TIME, Opened, as_suspect, examined, open_suspect
+from stockade.commands.inputs import (
+    HEADLESS,
+    ModelName,
+    Naming,
+    check_options,
+    check_seed,
+    describe,
+    frozen_copy,
+    listed,
+)
+from stockade.commands.suspects import OUT_OF_TIME, Opened, as_suspect, choose_method, examined, open_suspect
 from stockade.core import catalogue
 from stockade.core.borrowing import choose_device, isolated, reseed
 from stockade.core.errors import require
@@ -25,6 +34,7 @@ def scan(
     data: object = None,
     *,
     method: str | Scanner | None = None,
+    encoder: bool = False,
     references: Sequence[ModelName] = (),
     fail_on_backdoor: bool = False,
     minutes: float | None = None,
@@ -41,15 +51,18 @@ def scan(
     Args:
         data: Clean images, labelled or not. At most 2,500 are used.
         method: A scanner, by id or as an object. The default is "auto-scan", or "mm-bd" without data.
+        encoder: Scan the model's features, by default with "encoder-scan". A saved encoder or its method implies it.
         references: At least 19 known clean models for the same task. The verdict then comes from the rank among them.
         fail_on_backdoor: Make `passed` false unless the verdict is clean.
         minutes: A limit on the search. With many classes, the default scan drops some early to fit it.
     """
     started, deadline, others = time.perf_counter(), Deadline.after(minutes), listed(references)
-    scanner = catalogue.resolve(method or ("mm-bd" if data is None else "auto-scan"), "scanner", Scanner)
+    default = "mm-bd" if data is None else "auto-scan"
+    scanner, encoder = choose_method(method, "scanner", Scanner, model, naming, encoder, default)
     require(
         data is not None or not getattr(scanner, "needs_data", True),
-        f"{catalogue.id_of(scanner)} needs clean images. Give --data, or use mm-bd, df-tnd or deep-inspect.",
+        f"{catalogue.id_of(scanner)} needs clean images. Give --data."
+        + " Or use mm-bd, df-tnd or deep-inspect." * (not encoder),
     )
     require(
         not 0 < len(others) < FEWEST_REFERENCES,
@@ -60,8 +73,8 @@ def scan(
     seed, device = check_seed(seed), choose_device(device)
 
     with isolated(seed, device):
-        opened = open_suspect(model, data, naming, seed, device, outputs, tune)
-        clean = [load(name) for name in others]
+        opened = open_suspect(model, data, naming, seed, device, outputs, tune, encoder=encoder)
+        clean = [load(name, fresh_for=HEADLESS if encoder else None) for name in others]
         suspect = as_suspect(opened, deadline)
         reseed(seed, device)
         found = examined(scanner, suspect)

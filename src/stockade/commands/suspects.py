@@ -4,16 +4,20 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from stockade.backdoors.encoders.adapter import as_encoder, is_encoder
 from stockade.backdoors.finding import Finding, Scanner
 from stockade.backdoors.suspect import Suspect, answers
 from stockade.commands.examination import NEAR_CHANCE
 from stockade.commands.holding_out import distinct, shuffled
-from stockade.commands.inputs import ModelName, Naming, frozen_copy, input_settings, open_images, open_model
+from stockade.commands.inputs import HEADLESS, ModelName, Naming, frozen_copy, input_settings, open_images, open_model
+from stockade.commands.trainee import is_untrained
 from stockade.core import catalogue
+from stockade.core.catalogue import Role
 from stockade.core.errors import InputError, require
 from stockade.core.guarded import Guarded
 from stockade.core.images import Images
@@ -22,6 +26,7 @@ from stockade.core.outputs import OutputKind
 from stockade.core.progress import Deadline, OutOfTime
 from stockade.core.ranks import current_ranks
 from stockade.core.subject import Subject, count_outputs
+from stockade.files.folder import CARD_FILE, is_model_folder, read_card, read_json
 from stockade.reports.robustness import percent
 
 FEWEST_IMAGES = 10
@@ -47,6 +52,35 @@ class Opened:
     def classes(self) -> int:
         return self.subject.judge.readout.classes
 
+    @property
+    def is_encoder(self) -> bool:
+        return is_encoder(self.model)
+
+
+def choose_method(
+    method: object, role: str, protocol: type[Role], model: ModelName, naming: Naming, encoder: bool, default: str
+) -> tuple[Role, bool]:
+    """A scanner or a repair, and whether the model is taken as an encoder. `default` is that for a classifier."""
+    encoder = encoder or is_saved_encoder(model, naming.get("weights"))
+    defaults = {"scanner": "encoder-scan", "repair": "encoder-repair"}
+    chosen = catalogue.resolve(
+        method or (defaults[role] if encoder else default), f"{role} or encoder-{role}", protocol
+    )
+    name = catalogue.id_of(chosen)
+    require(
+        not encoder or name not in catalogue.ids(role),
+        f"{name} needs classes, and an encoder has none. Use {' or '.join(catalogue.ids(f'encoder-{role}'))}.",
+    )
+    return chosen, encoder or name in catalogue.ids(f"encoder-{role}")
+
+
+def is_saved_encoder(*names: object) -> bool:
+    for name in names:
+        if isinstance(name, str | Path) and is_model_folder(folder := Path(name).expanduser()):
+            read_card(folder)  # checks its form
+            return [edit["id"] for edit in read_json(folder / CARD_FILE).get("edits", [])][-1:] == ["encoder"]
+    return any(isinstance(name, Model) and is_encoder(name) for name in names)
+
 
 def open_suspect(
     name: ModelName,
@@ -57,10 +91,14 @@ def open_suspect(
     outputs: OutputKind | None = None,
     tune: bool = True,
     most: int | None = _MOST_IMAGES,
+    encoder: bool = False,
 ) -> Opened:
-    """Call it inside `isolated`. It takes a sample of `most` images, unless the options ask for another."""
+    """Call it inside `isolated`. It takes a sample of `most` images, unless the options ask for another.
+
+    As an `encoder` the model answers with its features, and every image has the label 0.
+    """
     require(current_ranks().size == 1, "This command runs in one process. Start it without torchrun.")
-    opened, notes = open_model(name, naming), list[str]()
+    opened, notes = open_model(name, naming, HEADLESS if encoder else None), list[str]()
     if isinstance(opened, Guarded):
         notes.append("The model's guards were left out: a backdoor lies in its weights.")
     model = frozen_copy(opened.unguarded() if isinstance(opened, Guarded) else opened, device)
@@ -69,8 +107,14 @@ def open_suspect(
         images = replace(probe[:0], labels=torch.zeros(0, dtype=torch.long), class_names=model.card.class_names)
     else:
         sample: Naming = {} if naming.get("limit") or naming.get("first") else {"limit": most}
-        probe = images = open_images(data, naming | sample, seed, model.card, model)
+        card = replace(model.card, class_names=None) if encoder else model.card
+        probe = images = open_images(data, naming | sample, seed, card, None if encoder else model)
     settings = input_settings(name, opened, data, images, naming)
+    if encoder:
+        require(not is_untrained(name, naming), f"{name} is a built-in architecture, and untrained. Give --weights.")
+        model, more = as_encoder(model, probe[:2].pixels(device))
+        images = replace(images, labels=torch.zeros(len(images), dtype=torch.long), class_names=None)
+        notes, outputs = notes + more, "logits"
     subject = Subject.prepare(model, probe, device, outputs=outputs, tuning=tune)
     subject, doubts = subject.bare or subject, list[str]()
     require(
@@ -86,8 +130,12 @@ def open_suspect(
             len(images) < read
         )
         require(len(images) >= FEWEST_IMAGES, f"This needs {FEWEST_IMAGES} different images, and got {len(images)}.")
-        said = answers(subject.tuned, images[:500] if labelled else images, device)
-        doubts = _doubts(said, images[:500].labels, classes)
+        if encoder:
+            features = subject.tuned(images[:32].pixels(device))
+            doubts = ["The encoder gives all images the same features."] * features.allclose(features[0], atol=1e-6)
+        else:
+            said = answers(subject.tuned, images[:500] if labelled else images, device)
+            doubts = _doubts(said, images[:500].labels, classes)
         if not labelled:
             images = replace(images, labels=said)
             notes.append("The images have no labels, so the model's own answers stand in for them.")
@@ -128,13 +176,14 @@ def as_suspect(opened: Opened, deadline: Deadline, images: Images | None = None,
     images = images[: min(_MOST_IMAGES, max(_MOST_VALUES // math.prod(images.shape), 64))]
     if model is not None:
         probe = images or Images.of(torch.rand(16, *images.shape), None)
+        model = as_encoder(model, probe[:2].pixels(opened.device))[0] if opened.is_encoder else model
         subject = Subject.prepare(
             model, probe, opened.device, outputs=opened.outputs, tuning=bool(opened.subject.levers)
         )
         subject = subject.bare or subject
         require(subject.gradient_error is None, f"A reference model's gradients failed with {subject.gradient_error}.")
         require(subject.judge.readout.classes == opened.classes, "A reference model has another number of classes.")
-    if images and (opened.labelled or model is not None):
+    if images and not opened.is_encoder and (opened.labelled or model is not None):
         images = replace(images, labels=answers(subject.tuned, images, opened.device))
     held_out = max(len(images) // 4, min(len(images) // 2, 16))
     return Suspect(
@@ -149,7 +198,7 @@ def as_suspect(opened: Opened, deadline: Deadline, images: Images | None = None,
 
 
 def examined(scanner: Scanner, suspect: Suspect) -> Finding:
-    if suspect.images and len(suspect.labels.unique()) < 2:
+    if suspect.images and not is_encoder(suspect.model) and len(suspect.labels.unique()) < 2:
         return Finding(verdict="inconclusive", reason="The model gives all the images the same answer.")
     try:
         found = scanner.scan(suspect)

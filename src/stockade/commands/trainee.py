@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from stockade import zoo
-from stockade.commands.inputs import ModelName, Naming, open_labelled, open_model
+from stockade.backdoors.encoders.adapter import as_encoder, is_encoder
+from stockade.commands.inputs import HEADLESS, ModelName, Naming, open_images, open_labelled, open_model
 from stockade.core.borrowing import copy_of, unwrapped
 from stockade.core.classifier import Classifier
 from stockade.core.errors import require
@@ -31,16 +32,13 @@ class Trainee:
 
 
 def open_trainee(name: ModelName, data: object, naming: Naming, seed: int, device: torch.device) -> Trainee:
-    if isinstance(name, str) and zoo.knows(name) and naming.get("weights") is None:
+    if is_untrained(name, naming):
         images = open_labelled(data, naming, seed, None)
         return Trainee(fresh_model(name, images, naming, device), images, class_count(images))
 
-    # The task allows a backbone without a head. The head that it gets is replaced below, or suits the data.
-    model = copy_of(open_model(name, naming, Task((), 2))).to(device).float().eval()
-    require(not isinstance(model, Guarded), "The model has guards, which fit its present weights. Train the bare one.")
-    model.network = unwrapped(model.network)
-    if not any(weight.requires_grad for weight in model.parameters()):
-        model.requires_grad_()
+    model = _own_copy(name, naming, device)
+    if is_encoder(model):  # fine-tuned whole, under a new head
+        del model.edits[-1]
     require(any(True for _ in model.parameters()), "The model has no weights to train.")
     known = model.card.class_names
     numbered = known is not None and are_other_numbers(known)
@@ -69,15 +67,49 @@ def open_trainee(name: ModelName, data: object, naming: Naming, seed: int, devic
         )
         model.card = replace(model.card, heads=tuple(heads))
         notes.append(f"The data's classes are not the model's, so {heads[0]} became a new head for {own} classes.")
-    published = (model.card.architecture or {}).get("source") in ("torchvision", "timm", "transformers")
-    pretrained = knows or published or bool(model.card.history) or naming.get("weights") is not None
-    # A module or a factory may be trained too. Batch norm says so; without one, a head for other classes does.
-    variances = [value for name, value in model.named_buffers() if name.endswith("running_var")]
-    pretrained |= any((value != 1).any() for value in variances) if variances else bool(model.card.heads)
+    pretrained = knows or _is_pretrained(model, naming)
     return Trainee(describing(model, images), images, classes, pretrained, knows, tuple(notes))
 
 
-def fresh_model(name: str, images: Images, naming: Naming, device: torch.device) -> Model:
+def open_encoder_trainee(name: ModelName, data: object, naming: Naming, seed: int, device: torch.device) -> Trainee:
+    """The images need no labels, and any that they have are their own affair."""
+    if is_untrained(name, naming):
+        images = open_images(data, naming, seed, None)
+        model = open_model(name, naming, Task(images.shape, 2)).to(device).eval()
+    else:
+        model = _own_copy(name, naming, device)
+        images = open_images(data, naming, seed, replace(model.card, class_names=None))
+    encoder, notes = as_encoder(model, images[:2].pixels(device))
+    classes = 0 if images.labels is None else int(images.labels.max()) + 1
+    pretrained = _is_pretrained(model, naming)
+    return Trainee(describing(encoder, images), images, classes, pretrained, notes=(*model.card.notes, *notes))
+
+
+def is_untrained(name: object, naming: Naming) -> bool:
+    return isinstance(name, str) and zoo.knows(name) and naming.get("weights") is None
+
+
+def _own_copy(name: ModelName, naming: Naming, device: torch.device) -> Model:
+    model = copy_of(open_model(name, naming, HEADLESS)).to(device).float().eval()
+    require(not isinstance(model, Guarded), "The model has guards, which fit its present weights. Train the bare one.")
+    require(
+        not any(isinstance(layer, torch.jit.ScriptModule) for layer in model.modules()),
+        "A TorchScript model cannot be changed. Give its Python class and its weights.",
+    )
+    model.network = unwrapped(model.network)
+    return model if any(weight.requires_grad for weight in model.parameters()) else model.requires_grad_()
+
+
+def _is_pretrained(model: Model, naming: Naming) -> bool:
+    published = (model.card.architecture or {}).get("source") in ("torchvision", "timm", "transformers")
+    if published or model.card.history or naming.get("weights") is not None:
+        return True
+    # A module or a factory may be trained too. Batch norm says so; without one, a head for other classes does.
+    variances = [value for name, value in model.named_buffers() if name.endswith("running_var")]
+    return any((value != 1).any() for value in variances) if variances else bool(model.card.heads)
+
+
+def fresh_model(name: ModelName, images: Images, naming: Naming, device: torch.device) -> Model:
     return describing(open_model(name, naming, Task(images.shape, class_count(images))).to(device), images)
 
 

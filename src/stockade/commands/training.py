@@ -11,8 +11,9 @@ from typing import Any, Unpack
 import numpy as np
 import torch
 
+from stockade.backdoors.encoders.simclr import SimClr
 from stockade.commands.auditing import audit
-from stockade.commands.holding_out import OVERLAP, split, without_copies
+from stockade.commands.holding_out import OVERLAP, split, split_by_content, without_copies
 from stockade.commands.inputs import (
     ModelName,
     Naming,
@@ -24,10 +25,11 @@ from stockade.commands.inputs import (
     listed,
     open_labelled,
 )
+from stockade.commands.pretraining import pretrain
 from stockade.commands.resuming import claim, identity_of, open_store
 from stockade.commands.teachers import ready, starts_as
-from stockade.commands.trainee import Trainee, fresh_model, open_trainee
-from stockade.commands.training_findings import doubts_about, notes_on
+from stockade.commands.trainee import Trainee, class_count, fresh_model, open_encoder_trainee, open_trainee
+from stockade.commands.training_findings import doubts_about, how_trained, note_on_sifting, notes_on
 from stockade.core import catalogue
 from stockade.core.borrowing import choose_device, isolated, reseed
 from stockade.core.errors import StockadeWarning, require
@@ -88,7 +90,7 @@ def train(
             teacher for feature distillation.
         method: An objective, by id or as an object. The default is "auto-at" if there is a threat, or else "standard".
             With a teacher and a model they are "rslad" and "knowledge-distillation"; with a teacher alone,
-            "feature-map-distillation".
+            "feature-map-distillation". "simclr" needs no labels, and gives an encoder.
         addons: Add-ons and model edits, such as "awp" or "smooth-at".
         test_data: Images for the closing audit. Without them a seeded tenth of `data` is held out, up to 1,000.
         extra_data: Further images, labelled or not, for self-training.
@@ -115,19 +117,23 @@ def train(
     check_options(naming, Naming)
     seed, device, ranks = check_seed(seed), choose_device(device), current_ranks()
 
+    objective, name = combination.objective, catalogue.id_of(combination.objective)
+    if hasattr(objective, "run"):
+        require(minutes is None and ranks.size == 1, f"{name} takes no --minutes, and runs without torchrun.")
+
     with isolated(seed, device):
         store = open_store(out, force, resume, ranks)
+        if isinstance(objective, SimClr):
+            require(threat is None and test_data is None, "An encoder is not audited. Leave out --eps and --test-data.")
+            network_name = "resnet8" if model is None else model
+            report = pretrain(network_name, data, naming, combination, changes, minutes, store, resume, seed, device)
+            return report.conclude(started, out, force=True)
         opened = [load(name, **completing) for name in teachers]
         if combination.teacher == "features" and starts_as(model, opened[0], naming):
             model = opened[0] = load(opened[0], mean=naming.get("mean"), std=naming.get("std"))
-        trainee = open_trainee("small-cnn" if model is None else model, data, naming, seed, device)
+        trainee = _open(model, data, naming, objective, seed, device)
         settings = input_settings(model, trainee.model, data, trainee.images, naming)
-        if test_data is None:
-            images, held_out = split(trainee.images, max(min(len(trainee.images) // 10, _AUDITED), 1), seed)
-        else:
-            images = trainee.images
-            held_out = open_labelled(test_data, {"limit": _AUDITED}, seed, trainee.model.card, trainee.model)
-        images, notes, doubts = without_copies(images, held_out, "training", most=0.1)
+        images, held_out, notes, doubts = _hold_out(trainee, test_data, objective, seed)
         sources, more_notes, more_doubts = ready(opened, combination.teacher == "features", trainee, device)
         notes, doubts, audited = notes + more_notes, doubts + more_doubts, held_out.digest()
         insiders = {"starting model": trainee.model} if trainee.knows_task else {}
@@ -162,7 +168,7 @@ def train(
         left = left and left - (time.perf_counter() - started)
         history, course = run_job(network, combination, course, left, epochs is not None, len(held_out))
 
-    how = _how(combination, course, threat)
+    how = how_trained(combination, course, threat)
     network.card = replace(network.card, history=how | {"held_out": audited, "data": settings["data_sha256"]}, notes=())
     shown = ["cam"] if teachers and _has_maps(network, held_out[:2].pixels(device)) else []
     with warnings.catch_warnings(action="ignore", category=StockadeWarning):
@@ -174,19 +180,13 @@ def train(
         "teacher_weights": describe(teacher_weights),
     }
     accuracy = f"The model gets {percent(closing.clean_accuracy)} of {closing.images:,} held-out images right."
-    report = TrainReport(
-        command="train",
+    report = TrainReport.of(
+        history,
         finding=accuracy if threat is None else closing.finding,
         warnings=doubts_about(history, closing) + doubts,
-        notes=notes_on(trainee, network, course, rate is not None) + notes,
+        notes=notes_on(trainee, network, course, rate is not None) + notes + note_on_sifting(history, images),
         settings=settings | how | named | inputs | {"device": str(device), "speed": asdict(course.speed)},
-        images_per_second=history.images_per_second,
-        training_seconds=history.seconds + history.preparation,
-        epochs=history.epochs,
-        kept_epoch=history.kept,
         validation_images=len(course.validation.images) if course.validation else 0,
-        collapses=history.collapses,
-        stopped=history.stopped,
         overlaps=any(OVERLAP in doubt for doubt in doubts),
         audit=closing,
         model=network.cpu(),
@@ -212,6 +212,35 @@ def combine(
     return combination, threat
 
 
+def _open(
+    model: ModelName | None, data: object, naming: Naming, objective: Objective, seed: int, device: torch.device
+) -> Trainee:
+    if not getattr(objective, "takes_encoder", False):
+        return open_trainee("small-cnn" if model is None else model, data, naming, seed, device)
+    require(model is not None, f"{catalogue.id_of(objective)} needs an encoder. Give --model.")
+    trainee = open_encoder_trainee(model or "", data, naming, seed, device)
+    require(trainee.classes, "A head needs labels. Give a folder of class folders, a CSV, or (images, labels).")
+    return replace(trainee, classes=class_count(trainee.images), pretrained=False)  # the head is new
+
+
+def _hold_out(
+    trainee: Trainee, test_data: object, objective: Objective, seed: int
+) -> tuple[Images, Images, list[str], list[str]]:
+    """The images to learn from and those to audit, then notes and warnings."""
+    images, by_content = trainee.images, getattr(objective, "by_content", False)
+    if test_data is not None:
+        held_out = open_labelled(test_data, {"limit": _AUDITED}, seed, trainee.model.card, trainee.classes)
+    elif by_content:
+        images, held_out = split_by_content(images)
+        require(images and held_out, "There are too few images to hold some out. Give --test-data.")
+    else:
+        images, held_out = split(images, max(min(len(images) // 10, _AUDITED), 1), seed)
+    images, notes, doubts = without_copies(images, held_out, "training", most=0 if by_content else 0.1)
+    if by_content and trainee.pretrained:
+        doubts.append("The members share their starting weights. The proof holds only if those never saw this data.")
+    return images, held_out[:_AUDITED], notes, doubts
+
+
 def _plan(
     combination: Combination,
     threat: Threat | None,
@@ -224,7 +253,9 @@ def _plan(
     objective = combination.objective
     asked = next((addon for addon in combination.addons if isinstance(addon, EarlyStopping)), None)
     rule, validation = asked or Validation.DEFAULT_RULE, None
-    if (count := min(rule.images, len(images) // 10)) >= (1 if asked else 10):
+    # Where labels may be poisoned, the epoch that fits them best is no better for it.
+    watching = not (hasattr(objective, "run") or hasattr(objective, "sifts"))
+    if watching and (count := min(rule.images, len(images) // 10)) >= (1 if asked else 10):
         images, watched = split(images, count, seed + 1)
         validation = Validation(watched, rule, strict=asked is not None, knows_task=trainee.knows_task)
     require(
@@ -264,16 +295,3 @@ def _has_maps(model: Model, probe: torch.Tensor) -> bool:
             return bool(Tap.find(model, probe, spatial=True))
     except Exception:  # the pictures are an extra, and must never cost a finished run
         return False
-
-
-def _how(combination: Combination, course: Course, threat: Threat | None) -> dict[str, Any]:
-    return {
-        "method": catalogue.spell(course.objective),
-        "addons": list(map(catalogue.spell, combination.parts)),
-        "threat": threat and {"norm": threat.norm, "eps": threat.eps},
-        "recipe": asdict(course.recipe)
-        | {"epochs": round(course.batches * course.replays / course.batches_per_epoch, 2)},
-        "batches": course.batches,
-        "training_images": len(course.images),
-        "seed": course.seed,
-    }

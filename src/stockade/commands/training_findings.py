@@ -1,16 +1,38 @@
 """What a reader of a training report should know, and should doubt."""
 
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
 from stockade.commands.examination import NEAR_CHANCE
 from stockade.commands.trainee import Trainee
+from stockade.core import catalogue
+from stockade.core.images import Images
 from stockade.core.model import Model
+from stockade.core.threats import Threat
 from stockade.reports.robustness import RobustnessReport
+from stockade.training.combination import Combination
 from stockade.training.course import Course
 from stockade.training.loop import History
 
 
+def how_trained(combination: Combination, course: Course, threat: Threat | None) -> dict[str, Any]:
+    return {
+        "method": catalogue.spell(course.objective),
+        "addons": list(map(catalogue.spell, combination.parts)),
+        "threat": threat and {"norm": threat.norm, "eps": threat.eps},
+        "recipe": asdict(course.recipe)
+        | {"epochs": round(course.batches * course.replays / course.batches_per_epoch, 2)},
+        "batches": course.batches,
+        "training_images": len(course.images),
+        "seed": course.seed,
+    }
+
+
 def notes_on(trainee: Trainee, network: Model, course: Course, rate_given: bool) -> list[str]:
     notes = [*trainee.notes, *trainee.images.notes, *course.notes]
-    if trainee.pretrained and not rate_given:
+    if course.pretrained and not rate_given:
         notes.append(f"The model is trained already, so the rate was lowered to {course.recipe.rate:g}.")
     if network.edits:
         edits = ", ".join(edit.record["id"] for edit in network.edits)  # type: ignore[index, misc]
@@ -20,6 +42,16 @@ def notes_on(trainee: Trainee, network: Model, course: Course, rate_given: bool)
     if network.card.heads and (network.card.architecture or {"source": "python"})["source"] == "python":
         notes.append(f"To load model.safetensors without stockade, give your class {trainee.classes} outputs.")
     return notes
+
+
+def note_on_sifting(history: History, images: Images) -> list[str]:
+    if not history.set_aside or images.labels is None:
+        return []
+    counts = images.labels[torch.isin(images.indices, torch.tensor(history.set_aside))].bincount()
+    return [
+        f"{len(history.set_aside):,} of {len(images):,} images were set aside, {int(counts.max()):,} of them from "
+        f"{images.class_name(int(counts.argmax()))}. The method does so with clean data too, so that is no finding."
+    ]
 
 
 def doubts_about(history: History, closing: RobustnessReport) -> list[str]:

@@ -126,6 +126,8 @@ def find_scores(output: Any, count: int, choice: str | None = None) -> Tensor:
         parts = dict(zip(getattr(output, "_fields", map(str, range(len(output)))), output, strict=True))
     else:
         parts = dict(getattr(output, "__dict__", {}))
+    if choice is not None and isinstance(parts.get(choice), Tensor) and parts[choice].shape[2:] == (1, 1):
+        return parts[choice].flatten(1)
     candidates = {
         name: part
         for name, part in parts.items()

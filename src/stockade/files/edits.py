@@ -19,8 +19,15 @@ def restore_edits(network: nn.Module, records: Sequence[Mapping[str, Any]], stat
         known = name in catalogue.CATALOGUE and issubclass(catalogue.method_class(name), ModelEdit)
         require(known, f"The model has an edit {name!r}, which this version does not know. Upgrade stockade.")
         try:
+            method = catalogue.method_class(name)(**record["options"])
+            require(
+                (getattr(method, "members", 1) - 1) * _size(network.state_dict()) <= _size(state),
+                f"The model's edit {name} lacks the weights of its members. Copy the folder again.",
+            )
             with torch.device("meta"):
-                edit = catalogue.method_class(name)(**record["options"]).build(network, record["layout"])
+                edit = method.build(network, record["layout"])
+        except InputError:
+            raise
         except (TypeError, KeyError, ValueError, RuntimeError) as error:
             raise InputError(f"The model's edit {name} is not usable ({first_line(error)}). Copy it again.") from error
         for place in getattr(edit, "places", ()):
@@ -34,3 +41,7 @@ def restore_edits(network: nn.Module, records: Sequence[Mapping[str, Any]], stat
     except RuntimeError as error:
         raise InputError("The tensors of the model's edits do not fit them. Copy the folder again.") from error
     return edits
+
+
+def _size(state: Mapping[str, Tensor]) -> int:
+    return sum(value.numel() for value in state.values())

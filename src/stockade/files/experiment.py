@@ -13,16 +13,19 @@ from stockade.core.errors import InputError, require
 _LARGEST = 2**20  # bytes
 _TEXT, _TEXTS, _COUNT, _NUMBER = "text", "text or a list of texts", "a whole number", "a number"
 _NUMBERS, _COUNTS, _SWITCH, _BUDGET = "a number or a list", "a whole number or a list", "true or false", "a budget"
+_CLASS = "a class's number or name"
 _KINDS = {
     **dict.fromkeys(("name", "method", "model", "weights", "data", "test_data", "extra_data", "classes"), _TEXT),
     **dict.fromkeys(("norm", "optimiser", "schedule", "logits", "teacher_weights"), _TEXT),
-    **dict.fromkeys(("with", "teacher", "guards"), _TEXTS),
-    **dict.fromkeys(("epochs", "batch_size", "limit", "first", "audited"), _COUNT),
+    **dict.fromkeys(("shadow", "references", "trusted", "head"), _TEXT),
+    **dict.fromkeys(("with", "teacher", "guards", "defences"), _TEXTS),
+    **dict.fromkeys(("epochs", "batch_size", "limit", "first", "audited", "shadow_limit", "head_epochs"), _COUNT),
     **dict.fromkeys(("minutes", "rate", "weight_decay", "false_alarms"), _NUMBER),
     **dict.fromkeys(("mean", "std", "teacher_mean", "teacher_std"), _NUMBERS),
     **dict.fromkeys(("seeds", "size"), _COUNTS),
     "augment": _SWITCH,
     "eps": _BUDGET,
+    "target": _CLASS,
 }
 _TYPES: dict[str, list[type]] = {
     _TEXT: [str],
@@ -30,8 +33,10 @@ _TYPES: dict[str, list[type]] = {
     _COUNT: [int],
     _COUNTS: [int],
     _SWITCH: [bool],
+    _CLASS: [int, str],
     _BUDGET: [int, float, str],
 }
+DATA_KEYS = ("data", "test_data", "extra_data", "shadow", "references", "trusted")
 _LISTS = (_TEXTS, _NUMBERS, _COUNTS)
 _FOR_ALL = ("data", "test_data", "norm", "eps", "seeds", "limit", "first", "classes")  # or the rows would not compare
 
@@ -81,11 +86,11 @@ def read_experiment(file: str | Path, trusted: Collection[str | Path] = ()) -> E
             )
         return own
 
-    # Some guards work on simple images only, so their rows may differ in data and budget.
-    guarded = any(key.lower() == "guards" for row in rows for key in row)
+    # Some guards work on simple images only, and an encoder serves many tasks, so those rows may differ in data.
+    apart = "shadow" in shared or any(key.lower() in ("guards", "shadow") for row in rows for key in row)
     return Experiment(
         shared,
-        read("run", rows, (), ("seeds",) if guarded else _FOR_ALL),
+        read("run", rows, (), ("seeds",) if apart else _FOR_ALL),
         read("base", bases, ("name", "data"), ("seeds", "guards")),
         read("attack", attacks, ("method",), _KINDS.keys() - {"name", "method", "with", "norm", "eps"}),
     )
@@ -124,9 +129,9 @@ def _located(key: str, text: str, where: str, place: _Place) -> str:
     folder = place.folder
     if key in ("model", "teacher") and text in place.bases:
         return text
-    if key in ("weights", "teacher_weights", "data", "test_data", "extra_data", "classes"):
+    if key in ("weights", "teacher_weights", "classes", *DATA_KEYS):
         return str(folder / Path(text).expanduser())
-    if key in ("method", "with", "guards", "model", "teacher") and ".py:" in text:
+    if key in ("method", "with", "guards", "head", "defences", "model", "teacher") and ".py:" in text:
         file, _, rest = text.rpartition(".py:")
         code = (folder / Path(f"{file}.py").expanduser()).resolve()
         require(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 from torch import Tensor
@@ -18,9 +18,14 @@ from stockade.core.statistics import wilson_interval
 from stockade.reports.report import NOT_JSON, Report, Writers
 from stockade.reports.robustness import percent
 
+# Against labels; against the original's answers; or whether an encoder keeps each image's nearest neighbour near.
+Measure = Literal["accuracy", "agreement", "neighbours"]
+
 
 def effect(aim: Aim, images: Images) -> str:
     """What a trigger does, to follow "that"."""
+    if aim.alike:
+        return "gives all images the same features"
     victims = "images" if aim.source is None else f"images of {images.class_name(aim.source)}"
     if aim.target is None:
         return f"sends {victims} to {'the next class' if aim.to_next else 'wrong classes'}"
@@ -113,7 +118,8 @@ class RepairReport(Report):
     """The accuracies are of held-out images that played no part in the repair, or in choosing its settings."""
 
     images: int
-    labelled: bool  # if not, accuracy is agreement with the original model
+    labelled: bool
+    measure: Measure  # what the accuracies are
     harmed: bool  # whether it fell so far that no gate passes
     correct_before: int
     correct_after: int
@@ -134,7 +140,7 @@ class RepairReport(Report):
     def of(
         cls,
         right: Sequence[Tensor],
-        labelled: bool,
+        measure: Measure,
         before: ScanReport | None,
         after: ScanReport | None,
         recovered: list[dict[str, Any]],
@@ -144,6 +150,7 @@ class RepairReport(Report):
         count, correct = len(right[0]) if right else 0, [int(one.sum()) for one in right] or [0, 0]
         first, last = (one / count if count else None for one in correct)
         sentences, doubts = list[str](), list(after.warnings if after else ())
+        labelled = measure == "accuracy"
         harmed, verdict = False, None if after is None else after.verdict
         if before:
             sentences.append(before.finding.removesuffix(f" {before.reason}").replace(" holds ", " held ", 1))
@@ -158,8 +165,12 @@ class RepairReport(Report):
         if first is None or last is None:
             doubts.append("There were no images to measure accuracy on. Check it yourself, or give --test-data.")
         else:
-            measured = f"Accuracy went from {percent(first)} to" if labelled else "It agrees with the original on"
-            sentences.append(f"{measured} {percent(last)} {'on' if labelled else 'of'} {count:,} held-out images.")
+            measured = {
+                "accuracy": f"Accuracy went from {percent(first)} to {percent(last)} on",
+                "agreement": f"It agrees with the original on {percent(last)} of",
+                "neighbours": f"The nearest neighbour stays near for {percent(last)} of",
+            }[measure]
+            sentences.append(f"{measured} {count:,} held-out images.")
             # Many changed answers were wrong before too, so agreement may fall further than accuracy.
             harmed = last < first - (0.05 if labelled else 0.2)
             lost = f"{100 * (first - last):.1f} points of {'accuracy' if labelled else 'agreement'}"
@@ -172,6 +183,7 @@ class RepairReport(Report):
             warnings=doubts,
             images=count,
             labelled=labelled,
+            measure=measure,
             harmed=harmed,
             correct_before=correct[0],
             correct_after=correct[1],

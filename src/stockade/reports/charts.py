@@ -54,11 +54,8 @@ def accuracy_chart(reports: dict[str, Any]) -> str:
     return _svg(axes)
 
 
-def radius_chart(radii: list[float | None]) -> str:
-    axes, sizes = (
-        _axes("Size of the change (L2)", "Proved right (%)"),
-        sorted(size for size in radii if size is not None),
-    )
+def radius_chart(radii: list[float | None], name: str) -> str:
+    axes, sizes = _axes(name, "Proved right (%)"), sorted(size for size in radii if size is not None)
     left = [100 * (len(sizes) - passed) / len(radii) for passed in range(len(sizes) + 1)]
     axes.step([0, *sizes], left, where="post", color=_COLOURS[0])
     axes.set(xlim=(0, None), ylim=(0, 100))

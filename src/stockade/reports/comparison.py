@@ -19,7 +19,7 @@ class ComparisonReport(Report):
     template: ClassVar = "comparison.html"
 
     @classmethod
-    def of(cls, results: dict[str, list[dict[str, Any]]], threat: Threat, settings: dict[str, Any]) -> Self:
+    def of(cls, results: dict[str, list[dict[str, Any]]], threat: Threat | None, settings: dict[str, Any]) -> Self:
         """`results` has, for each row, one for each seed."""
         rows = [cls.summarise(name, runs) for name, runs in results.items()]
         warnings = [
@@ -32,7 +32,8 @@ class ComparisonReport(Report):
         return cls(command="compare", finding=finding, warnings=warnings, settings=settings, rows=rows)
 
     @classmethod
-    def finding_for(cls, rows: list[dict[str, Any]], threat: Threat) -> str:
+    def finding_for(cls, rows: list[dict[str, Any]], threat: Threat | None) -> str:
+        assert threat is not None
         best = max((row for row in rows if row["images"]), key=lambda row: row["robust_accuracy"])
         close = [row for row in rows if row["images"] and row["robust_accuracy"] >= best["robust_interval"][0]]
         ties = f"; {len(close) - 1} more {'lies' if len(close) == 2 else 'lie'} within its interval" * (len(close) > 1)
@@ -88,5 +89,9 @@ class ComparisonReport(Report):
         return table
 
     def to_markdown(self) -> str:
-        header, *rows = ([cell.replace("|", r"\|") for cell in row] for row in self.cells())
-        return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+        return markdown(self.cells())
+
+
+def markdown(cells: list[list[str]]) -> str:
+    header, *rows = ([cell.replace("|", r"\|") for cell in row] for row in cells)
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))

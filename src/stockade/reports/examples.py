@@ -46,6 +46,13 @@ def write_images(
                 member.write(chunk.permute(0, 2, 3, 1).numpy().tobytes())
 
 
+def write_set(path: Path, images: Images, **columns: Any) -> None:
+    """As `--data` reads it. 8-bit images stay 8-bit."""
+    columns = {"indices": images.indices.numpy()} | columns
+    columns |= {} if images.labels is None else {"labels": images.labels.numpy()}
+    write_images(path, columns, images, (chunk.store[chunk.rows] for chunk in images.chunks()), images.store.dtype)
+
+
 def check_png(channels: int) -> None:
     require(channels in (1, 3), f"PNG files need 1 or 3 channels, and these images have {channels}. Leave out --png.")
 

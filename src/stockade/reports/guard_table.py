@@ -15,7 +15,7 @@ class GuardTable(ComparisonReport):
     template: ClassVar = "guard_table.html"
 
     @classmethod
-    def finding_for(cls, rows: list[dict[str, Any]], threat: Threat) -> str:
+    def finding_for(cls, rows: list[dict[str, Any]], threat: Threat | None) -> str:
         seeming, real = (
             sum(row[f"{kind}_accuracy"] > 0.1 for row in rows if row["images"]) for kind in ("ignoring", "robust")
         )

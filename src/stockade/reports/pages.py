@@ -25,7 +25,7 @@ def render(template: str, report: object) -> str:
     )
     environment.filters.update(percent=percent, eps=format_eps, thousands="{:,}".format, power=power)
     environment.globals.update({name: chart for name, chart in vars(charts).items() if name.endswith("_chart")})
-    environment.globals.update(gallery=gallery, trigger_pictures=trigger_pictures)
+    environment.globals.update(gallery=gallery, png=_png, trigger_pictures=trigger_pictures)
     return environment.get_template(template).render(report=report)
 
 

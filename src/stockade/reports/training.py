@@ -4,11 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar, Self
 
 from stockade.core.model import Model
 from stockade.reports.report import NOT_JSON, Report, Writers
 from stockade.reports.robustness import RobustnessReport
+from stockade.training.loop import History
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
@@ -17,17 +18,32 @@ class TrainReport(Report):
     training_seconds: float  # learning alone, with any helper networks, and over all resumptions
     epochs: list[dict[str, float]]
     kept_epoch: int | None
-    validation_images: int
+    validation_images: int = 0
     collapses: list[int]  # epochs
     stopped: str | None
-    overlaps: bool  # whether audited images were among those learned from
-    audit: RobustnessReport  # on held-out images; at eps 0 where there was no threat
+    set_aside: list[int] | None  # by a method for doubtful data; indices into the whole input
+    overlaps: bool = False  # whether audited images were among those learned from
+    audit: RobustnessReport | None = None  # on held-out images; at eps 0 where there was no threat. An encoder has none
     model: Model = field(metadata=NOT_JSON)
     save_model: Callable[[Model, Path], None] = field(metadata=NOT_JSON)
 
     template: ClassVar = "train.html"
     signs_of_a_run: ClassVar = ("report.json", "checkpoint/job.pt")
     outputs: ClassVar = ("model",)
+
+    @classmethod
+    def of(cls, history: History, **rest: Any) -> Self:
+        return cls(
+            command="train",
+            images_per_second=history.images_per_second,
+            training_seconds=history.seconds + history.preparation,
+            epochs=history.epochs,
+            kept_epoch=history.kept,
+            collapses=history.collapses,
+            stopped=history.stopped,
+            set_aside=history.set_aside,
+            **rest,
+        )
 
     def writers(self) -> Writers:
         return {"model": partial(self.save_model, self.model)}

@@ -9,6 +9,7 @@ from stockade.training.edits import ModelEdit
 from stockade.training.roles import Addon, Objective
 
 _ROLES = "training-addon or model-edit"
+_SIFTERS = ("trimmed-loss", "abl", "epic")
 _MIXERS = ("cutout", "cutmix", "mixup")
 # Pairs that are refused, and why.
 _CLASHES = {
@@ -34,6 +35,13 @@ _CLASHES = {
         for name in ("pooled-feature", "feature-map", "frequency")
         for other in ("cas", "contractive")
     },
+    **{
+        (sifter, other): "it judges each image by its own label, and that changes the images or the labels"
+        for sifter in _SIFTERS
+        for other in (*_MIXERS[1:], "self-training", "generated-data", "cas")
+    },
+    **{(sifter, "early-stopping"): "held-out labels may be poisoned too" for sifter in _SIFTERS},
+    ("abl", "weight-averaging"): "the average would bring back what was unlearned",
     ("dverge", "parseval"): "that add-on is for one network",
     ("self-training", "generated-data"): "each fills the same share of the batch",
 }
@@ -50,7 +58,7 @@ class Combination:
 
     @classmethod
     def of(cls, method: object, addons: Sequence[object], *, extra_data: bool, teachers: int) -> "Combination":
-        objective = catalogue.resolve(method, "objective", Objective)
+        objective = catalogue.resolve(method, "objective or encoder-objective", Objective)
         parts = resolve_parts(addons)
         for part in parts:
             require(isinstance(part, Addon | ModelEdit), f"{part!r} is no add-on. Give an id, or subclass Addon.")
@@ -60,6 +68,10 @@ class Combination:
         if extra_data and "self-training" not in names:
             parts.append(catalogue.resolve("self-training", _ROLES, object))
             names.append("self-training")
+        require(
+            len(names) == 1 or not (hasattr(objective, "run") or hasattr(objective, "projecting")),
+            f"{names[0]} takes no add-ons and no extra data.",
+        )
         for (first, second), reason in _CLASHES.items():
             require(not {first, second} <= set(names), f"{first} cannot be combined with {second}: {reason}.")
         require(extra_data or "self-training" not in names, "self-training needs more images. Give --extra-data.")

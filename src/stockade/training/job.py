@@ -44,6 +44,8 @@ def run_job(
     model: Model, method: Combination, course: Course, seconds: float | None, epochs_given: bool, audited: int
 ) -> tuple[History, Course]:
     """Edit and train `model` in place. The history's seconds include those of any helper networks."""
+    if hasattr(course.objective, "run"):
+        return course.objective.run(model, course), course
     started, store = time.perf_counter(), course.store
     reseed(course.seed_for("edits"), course.device)
     probe = course.images[:2].pixels(course.device)

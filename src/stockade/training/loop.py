@@ -32,6 +32,7 @@ class History:
     fell_back: int | None = None  # the epoch after which the objective gave way to its fallback
     stopped: str | None = None  # why the run ended early
     remedy: str | None = None  # if that was a failure
+    set_aside: list[int] | None = None  # by an objective that sifts the images: their indices in the whole input
 
     @property
     def images_per_second(self) -> float:
@@ -110,6 +111,8 @@ class _Run:
             history.stopped = f"The loss became NaN or infinite in epoch {epoch}."
             history.remedy = "A lower --rate may help."
             return
+        if "kept" in self.learner.memory:
+            history.set_aside = self.course.images.indices[~self.learner.memory["kept"].cpu()].tolist()
         earlier = list(history.epochs)
         history.epochs.append(record)
         if validation is None or self.validator is None:

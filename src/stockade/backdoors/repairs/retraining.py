@@ -114,6 +114,15 @@ def attention(features: Tensor) -> Tensor:
     return energy / (energy.norm(dim=1, keepdim=True) + 1e-6)
 
 
+def attended_layers(patient: Patient) -> list[str]:
+    """The ends of the last three stages, or a transformer's last three blocks."""
+    maps = [site for site in convolutional(patient.model, patient.sites) if site.shape[1:] != (1, 1)]
+    # A stage ends before its pooling layer.
+    stages = stage_ends([site for site in maps if site.takes[-2:] == site.shape[-2:]]) or stage_ends(maps)
+    tokens = list({site.tensor: site for site in patient.sites if site.on_trunk and len(site.shape) == 2}.values())
+    return [site.name for site in (tokens[-3:] if len(tokens) > len(stages) else stages[-3:])]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Nad(FineTuning):
     """The original model learns to look where a fine-tuned copy looks, at the end of each stage.
@@ -134,17 +143,9 @@ class Nad(FineTuning):
     def schedule(self) -> Recipe:
         return replace(super().schedule, schedule="steps", drops=(0.1,), weight_decay=1e-4)
 
-    def layers(self, patient: Patient) -> list[str]:
-        maps = [site for site in convolutional(patient.model, patient.sites) if site.shape[1:] != (1, 1)]
-        # A stage ends before its pooling layer.
-        stages = stage_ends([site for site in maps if site.takes[-2:] == site.shape[-2:]]) or stage_ends(maps)
-        tokens = list({site.tensor: site for site in patient.sites if site.on_trunk and len(site.shape) == 2}.values())
-        chosen = tokens[-3:] if len(tokens) > len(stages) else stages[-3:]
-        require(chosen, "nad needs feature maps or patch tokens, and this model has none. Use another repair.")
-        return [site.name for site in chosen]
-
     def repair(self, patient: Patient) -> Model:
-        layers = self.layers(patient)
+        layers = attended_layers(patient)
+        require(layers, "nad needs feature maps or patch tokens, and this model has none. Use another repair.")
         patient.notes.append(f"It matches the layers {', '.join(name.removeprefix('network.') for name in layers)}.")
         teacher = FineTuning(epochs=self.teacher_epochs, augment=self.augment).repair(patient).eval()
         patient.speed.lay_out(teacher)

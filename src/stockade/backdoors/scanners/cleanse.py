@@ -32,6 +32,7 @@ class Weighted(Style):
     cost: float = _FIRST_COST  # 0 waits for the first successes, as the authors do
     patience: ClassVar = 5
     factor: ClassVar = 2.0
+    easing: ClassVar = 1.5  # the power of the factor by which the cost falls
 
     def __post_init__(self) -> None:
         require_positive(self, "rounds", "images", "batches")
@@ -74,7 +75,10 @@ class Weighted(Style):
         free = state["free"].detach().requires_grad_()
         task = (self.made_of(free)(step.pixels) * step.gradient).sum() / step.pixels.shape[1]
         (gradient,) = torch.autograd.grad(task + self.penalty(free, state, step).sum(), free)
-        state["free"] = state["free"] - adam(state, gradient, 0.1, (0.5, 0.9))
+        state["free"] = state["free"] - adam(state, gradient, self.rate_at(state), (0.5, 0.9))
+
+    def rate_at(self, state: State) -> float:
+        return 0.1
 
     def keep_if_better(self, state: State, met: Tensor) -> Tensor:
         size = self.size_of(state["free"])
@@ -92,7 +96,7 @@ class Weighted(Style):
         streak = torch.where(met, state["streak"].clamp_min(0) + 1, state["streak"].clamp_max(0) - 1)
         up, down, begun = streak >= self.patience, streak <= -self.patience, state["cost"] > 0
         raised = torch.where(begun, state["cost"] * self.factor, _FIRST_COST)
-        state["cost"] = raised.where(up, state["cost"] / torch.where(down, self.factor**1.5, 1))
+        state["cost"] = raised.where(up, state["cost"] / torch.where(down, self.factor**self.easing, 1))
         state["raised"], state["lowered"] = state["raised"] + (up & begun), state["lowered"] + (down & begun)
         state["streak"] = streak * ~(up | down)
 

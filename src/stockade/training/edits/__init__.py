@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol, runtime_checkable
 
+import torch
 from torch import Tensor, nn
 
 from stockade.core import catalogue
@@ -38,9 +39,14 @@ def apply_edit(method: ModelEdit, model: Model, probe: Tensor) -> None:
             )
             return
     if (layout := method.survey(model, probe)) is not None:
-        edit = method.build(model.network, layout).to(probe.device).train(model.training)
-        edit.record = record | {"layout": layout}
-        model.edits.append(edit)
+        attach_edit(method, model, layout, probe.device)
+
+
+def attach_edit(method: ModelEdit, model: Model, layout: Layout, device: torch.device) -> Edit:
+    edit = method.build(model.network, layout).to(device).train(model.training)
+    edit.record = {"id": catalogue.id_of(method), "options": catalogue.options_of(method), "layout": layout}
+    model.edits.append(edit)
+    return edit
 
 
 def feature_maps(model: Model, probe: Tensor, name: str, layers: str | None) -> list[Site]:

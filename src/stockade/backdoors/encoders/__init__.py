@@ -1,0 +1,1 @@
+"""Encoders: pretraining, probing, a test backdoor, and scanning and repair without labels."""

@@ -1,0 +1,1 @@
+"""Finding the poisoned images in a set."""
