@@ -21,6 +21,7 @@ from stockade.backdoors.repairs.retraining import (
     Mcr,
     Nad,
     TriggerUnlearning,
+    attended_layers,
     attention,
     sharpest_moves,
 )
@@ -151,17 +152,17 @@ def test_nad():
     assert attention(torch.tensor([[[[1.0, 0]], [[1, 2]]]]))[0].tolist() == pytest.approx([2 / 20**0.5, 4 / 20**0.5])
     maps = torch.rand(2, 5, 3, 3)
     assert torch.allclose(attention(maps), attention(7 * maps.flip(1)), atol=1e-5)
-    assert Nad().layers(patient(toy())) == ["network.5"]
+    assert attended_layers(patient(toy())) == ["network.5"]
 
     def trained(objective):
         ready = patient(toy())
-        prepared = {"teacher": toy(backdoored=False), "layers": Nad().layers(ready)}
+        prepared = {"teacher": toy(backdoored=False), "layers": attended_layers(ready)}
         return ready.train(ready.copy(), objective, Nad(epochs=1).schedule, prepared=prepared)
 
     assert same(trained(Nad(beta=0)), trained(FineTuning()), atol=1e-6)
     assert not same(trained(Nad()), trained(FineTuning()), atol=1e-3)
     with pytest.raises(stockade.InputError, match="feature maps"):
-        Nad().layers(patient(nn.Sequential(nn.Flatten(), nn.Linear(784, 10))))
+        attended_layers(patient(nn.Sequential(nn.Flatten(), nn.Linear(784, 10))))
 
 
 def test_anp():

@@ -25,6 +25,10 @@ from stockade.guards.gans import DefenseGan
 pytestmark = pytest.mark.filterwarnings("ignore::stockade.StockadeWarning")
 THREAT, PIXELS = Linf(0.2), DATA[0][:16]
 FLAT = DATA[0].mean((2, 3), keepdim=True).expand(-1, -1, 8, 8), DATA[1]
+# Those against triggers and patches have their own files.
+AGAINST_NOISE = [
+    one for one in catalogue.ids("detector or purifier") if not hasattr(catalogue.method_class(one), "finds")
+]
 QUICK = {
     "defense-gan": "epochs=1,steps=2,restarts=2",
     "randomized-smoothing": "votes=15,sigma=0.05",
@@ -56,7 +60,7 @@ def guard(method, model=None, threat=THREAT, data=DATA, **options):
     return stockade.guard(model or victim(), data, threat, method=method, **{"audited": 0} | options)
 
 
-@pytest.mark.parametrize("name", catalogue.ids("detector or purifier"))
+@pytest.mark.parametrize("name", AGAINST_NOISE)
 def test_every_guard_fits_is_broken_by_the_audit_and_opens_again(name, tmp_path, same_draws):
     before = victim().digest()
     report = guard(f"{name}:{QUICK.get(name, '')}", audited=6 * (name != "defense-gan"), threat=Linf(0.3), out=tmp_path)
@@ -311,6 +315,4 @@ def test_the_example_has_every_guard():
 
     folder = Path(__file__).parents[2]
     runs = read_experiment(folder / "examples/guards.toml", [folder / "reference/nets.py"]).runs
-    assert {text.partition(":")[0] for run in runs for text in run["guards"]} == set(
-        catalogue.ids("detector or purifier")
-    )
+    assert {text.partition(":")[0] for run in runs for text in run["guards"]} == set(AGAINST_NOISE)

@@ -20,8 +20,12 @@ from stockade.training.objectives.one_step import Standard
 pytestmark = pytest.mark.filterwarnings("ignore::stockade.StockadeWarning")
 DATA = shaded_images()
 QUICK = {"generated-data": "generated-data:width=8,sampling_steps=2,ratio=0.2", "free-at": "free-at:replays=2"}
-# The others are in test_distillation.py.
-UNTAUGHT = [name for name in catalogue.ids("objective") if "distillation" not in catalogue.CATALOGUE[name][1]]
+# The others are in test_distillation.py and test_doubtful_data.py.
+UNTAUGHT = [
+    name
+    for name in catalogue.ids("objective")
+    if not re.search("distillation|sifting|dpa", catalogue.CATALOGUE[name][1])
+]
 TRAIN_ATTACKS = {"fast-at", "n-fgsm", "dverge"}
 
 

@@ -12,6 +12,7 @@ from stockade.backdoors.trigger import Aim, Trigger, successes
 from stockade.core.classifier import Classifier
 from stockade.core.errors import require
 from stockade.core.features import find_sites, last_linear
+from stockade.core.guarded import Bare
 from stockade.core.images import Images
 from stockade.core.model import Model
 from stockade.core.subject import Subject
@@ -80,13 +81,17 @@ class Suspect:
         untimed = Classifier(self.subject.original.forward, self.subject.original.batch_size)
         return successes(untimed, self.held_out, trigger, aim, self.device)
 
-    def hidden(self, layer: str | None) -> Classifier:
+    def bare(self, rough: bool) -> Callable[[Tensor], Bare]:
+        """For reading inner layers; if `rough`, in lower precision where that is faster."""
+        return self.subject.pipeline([], "rough" if rough and self.subject.tuned.rough_forward else "tuned").bare
+
+    def hidden(self, layer: str | None, rough: bool = False) -> Classifier:
         """In place of logits it gives the input of the last linear layer, or the mean output of the named layer."""
         probe = torch.rand(2, *self.shape, device=self.device)
         sites = [site for site in find_sites(self.model, probe) if site.name not in self.subject.folds]
         sites = [site for site in sites if site.name.startswith("network.")]
         names = [site.name.removeprefix("network.") for site in sites]
-        head, bare = last_linear(sites), self.subject.pipeline([], "tuned").bare
+        head, bare = last_linear(sites), self.bare(rough)
         some = ", ".join(names[-6:]) or "none"
         if layer is None:
             require(head, f"No last linear layer was found. Name one to read with layer=. Some are: {some}.")

@@ -20,7 +20,7 @@ from stockade.commands.holding_out import shuffled, without_copies
 from stockade.commands.inputs import ModelName, Naming, check_options, check_seed, describe, open_images
 from stockade.commands.scanning import scan_report
 from stockade.commands.suspects import Opened, as_suspect, choose_method, examined, open_suspect
-from stockade.commands.trainee import describing
+from stockade.commands.trainee import check_changeable, describing
 from stockade.core import catalogue
 from stockade.core.borrowing import choose_device, isolated, reseed
 from stockade.core.classifier import Classifier
@@ -137,20 +137,17 @@ def repair(
 
 
 def _neighbours_kept(encoders: list[Classifier], images: Images, device: torch.device) -> list[torch.Tensor]:
-    """Whether each image's nearest neighbour by the first encoder is among its nearest twentieth, by each."""
+    """Whether each image's nearest neighbour by the first encoder is among its nearest hundredth, by each."""
     near = []
     for encoder in encoders:
         unit = F.normalize(features_of(encoder, images[:_MOST_HELD_OUT], device))
         near.append((unit @ unit.T).fill_diagonal_(-2).cpu())
     nearest = near[0].argmax(1, keepdim=True)
-    return [(one > one.gather(1, nearest)).sum(1) <= len(one) // 20 for one in near]
+    return [(one > one.gather(1, nearest)).sum(1) <= max(len(one) // 100, 1) for one in near]
 
 
 def patient_of(opened: Opened, images: Images, watched: Images, deadline: Deadline) -> Patient:
-    require(
-        not any(isinstance(layer, torch.jit.ScriptModule) for layer in opened.model.modules()),
-        "A TorchScript model cannot be changed. Give its Python class and its weights.",
-    )
+    check_changeable(opened.model)
     probe = images[:8].pixels(opened.device) if images else torch.rand(8, *images.shape, device=opened.device)
     return Patient(
         model=with_logits(opened.model, probe, opened.subject.judge.readout),

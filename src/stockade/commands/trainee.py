@@ -19,6 +19,7 @@ from stockade.files.class_names import match_names
 from stockade.files.labels import are_other_numbers
 from stockade.files.models import Task
 from stockade.training.job import with_logits
+from stockade.training.objectives.dpa import Votes
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,13 +90,21 @@ def is_untrained(name: object, naming: Naming) -> bool:
     return isinstance(name, str) and zoo.knows(name) and naming.get("weights") is None
 
 
-def _own_copy(name: ModelName, naming: Naming, device: torch.device) -> Model:
-    model = copy_of(open_model(name, naming, HEADLESS)).to(device).float().eval()
-    require(not isinstance(model, Guarded), "The model has guards, which fit its present weights. Train the bare one.")
+def check_changeable(model: Model) -> None:
     require(
         not any(isinstance(layer, torch.jit.ScriptModule) for layer in model.modules()),
         "A TorchScript model cannot be changed. Give its Python class and its weights.",
     )
+    require(
+        not any(isinstance(edit, Votes) for edit in model.edits),
+        "The model was trained with dpa, and changing it would void its certificate. Train a new one.",
+    )
+
+
+def _own_copy(name: ModelName, naming: Naming, device: torch.device) -> Model:
+    model = copy_of(open_model(name, naming, HEADLESS)).to(device).float().eval()
+    require(not isinstance(model, Guarded), "The model has guards, which fit its present weights. Train the bare one.")
+    check_changeable(model)
     model.network = unwrapped(model.network)
     return model if any(weight.requires_grad for weight in model.parameters()) else model.requires_grad_()
 

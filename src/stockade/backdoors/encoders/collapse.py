@@ -32,9 +32,11 @@ def scatter(features: Tensor) -> Tensor:
 
 @dataclass(frozen=True, kw_only=True)
 class Collapse(Patch):
-    """The patch of a fixed size that leaves the features the least scatter."""
+    """The patch of a fixed size that leaves the features the least scatter, or draws them furthest along `lure`."""
 
     share: float
+    grain: int = 1  # the side of its cells, in pixels
+    lure: Tensor | None = None
 
     def start(self, suspect: Suspect, count: int) -> State:
         state = super().start(suspect, count)
@@ -47,10 +49,19 @@ class Collapse(Patch):
             distances = scatter(features)
             return distances / distances.detach().mean().clamp_min(1e-20)
 
-        return Loss(relative, ())
+        return Loss(relative if self.lure is None else lambda features: -F.normalize(features) @ self.lure, ())
 
     def update(self, state: State, step: Step) -> None:
+        step = step._replace(gradient=self._coarse(step.gradient))
         self.move(state, step, 1 - 0.75 * (state["rounds"] / self.rounds).clamp(max=1))
+        state.update(mask=self._coarse(state["mask"]), pattern=self._coarse(state["pattern"]))
+
+    def _coarse(self, maps: Tensor) -> Tensor:
+        if self.grain == 1:
+            return maps
+        cells = F.avg_pool2d(maps.flatten(0, 1), self.grain, ceil_mode=True)
+        spread = cells.repeat_interleave(self.grain, 2).repeat_interleave(self.grain, 3)
+        return spread[..., : maps.shape[3], : maps.shape[4]].reshape(maps.shape)
 
 
 def patch_shares(shape: tuple[int, ...]) -> tuple[float, float]:

@@ -11,10 +11,10 @@ from stockade.backdoors.encoders.adapter import features_of
 from stockade.backdoors.encoders.collapse import Collapse, begin, patch_shares
 from stockade.backdoors.encoders.simclr import SimClr
 from stockade.backdoors.encoders.views import views
-from stockade.backdoors.inversion import Inversion
 from stockade.backdoors.patient import Patient
 from stockade.backdoors.repairs.default import varied
 from stockade.backdoors.repairs.retraining import attended_layers, attention
+from stockade.backdoors.suspect import Suspect
 from stockade.backdoors.trigger import Trigger
 from stockade.core.classifier import Classifier
 from stockade.core.errors import require, require_positive
@@ -28,34 +28,31 @@ _LIFE = 60  # rounds of one search
 _RECIPE = Recipe(batch_size=32, optimiser="lamb", schedule="triangle", peak=0.1, weight_decay=0, augment=False)
 
 
-def _blurred(trigger: Trigger, chance: float) -> Trigger:
-    assert trigger.mask is not None and trigger.pattern is not None
-    if torch.rand(()) >= chance:
-        return trigger
-    reach = int(torch.randint(1, 4, ())) * max(min(trigger.mask.shape[1:]) // 32, 1)
-    weights, colours = (F.avg_pool2d(part, 2 * reach + 1, 1, reach) for part in (trigger.mask, trigger.mask * trigger.pattern))
-    return Trigger(mask=(2 * weights / weights.max()).clamp(max=1), pattern=colours / weights.clamp_min(1e-6))
-
-
 class Chase:
-    """The triggers to unlearn: the scan's, that of a search which follows the model, and those that it left."""
+    """The triggers to unlearn: the suspect's, that of a search which follows the model, and those that it left."""
 
-    def __init__(self, patient: Patient, first: list[Trigger]) -> None:
-        self.suspect, self.first, self.spent = patient.suspect, first, list[Trigger]()
-        self.search: Inversion | None = None
+    def __init__(self, suspect: Suspect, found: list[Trigger], usual: Tensor) -> None:
+        self.suspect, self.spent = suspect, list[Trigger]()
+        # Where the scan's trigger moves the features. The true one moves them the same way.
+        self.lure = F.normalize(suspect.fast(found[0](suspect.pixels[:64]))).mean(0) - usual
+        small, large = patch_shares(suspect.shape)
+        self.style = Collapse(share=small, rounds=_LIFE, lure=self.lure)
+        # A free search finds speckles, and unlearning those alone leaves a solid patch working.
+        unit = max(min(suspect.shape[1:]) // 32, 1)
+        solid = (replace(self.style, share=large, grain=grain * unit) for grain in (2, 3, 4))
+        self.first = found + [begin(suspect, style, suspect.fast).run(_LIFE).triggers[0] for style in solid]
+        self.search = begin(suspect, self.style, suspect.fast)
 
     def advance(self, model: Classifier) -> None:
-        if self.search is None or self.search.state["rounds"].item() >= _LIFE:
-            self.spent += [self.search.triggers[0]] if self.search else []
-            style = Collapse(share=patch_shares(self.suspect.shape)[0], rounds=_LIFE)
-            self.search = begin(self.suspect, style, model)
-        replace(self.search, model=replace(model, batch_size=self.search.style.images)).run(1)
+        if self.search.state["rounds"].item() >= _LIFE:
+            self.spent.append(self.search.triggers[0])
+            self.search = begin(self.suspect, self.style, model)
+        replace(self.search, model=replace(model, batch_size=self.style.images)).run(1)
 
-    def stamp(self, pixels: Tensor, wide: int, solid: float) -> Tensor:
-        assert self.search is not None
+    def stamp(self, pixels: Tensor) -> Tensor:
         groups = [self.first, [self.search.triggers[0]], self.first, self.spent or self.first]
         parts = zip(groups, pixels.tensor_split(len(groups)), strict=True)
-        return torch.cat([varied(_blurred(group[int(torch.randint(len(group), ()))], solid), part, 2, wide) for group, part in parts])
+        return torch.cat([varied(group[int(torch.randint(len(group), ()))], part, 2, 1) for group, part in parts])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,24 +65,21 @@ class EncoderRepair:
     steps: int = 500
     rate: float = 2e-3  # as a share of each weight tensor's size
     weight: float = 0.3  # of the loss on triggered images
-    push: float = 0.0
-    wide: int = 1
-    solid: float = 0
+    push: float = 0.3  # how far a trigger is to move the features the other way
 
     def __post_init__(self) -> None:
         require_positive(self, "steps", "rate", "weight")
+        require_positive(self, "push", or_zero=True)
 
     def repair(self, patient: Patient) -> Model:
         found = patient.scan()
         require(found.triggers, "The first scan gave no trigger. Raise --minutes.")
         images = patient.images[: self.steps * _RECIPE.batch_size]
         wanted = F.normalize(features_of(patient.suspect.subject.tuned, images, patient.device))
-        prepared = {"chase": Chase(patient, [one.trigger for one in found.triggers]), "wanted": wanted}
-        lure = F.normalize(patient.suspect.fast(found.triggers[0].trigger(patient.suspect.pixels[:64]))).mean(0)
-        prepared["lure"] = lure - wanted.mean(0)
+        chase = Chase(patient.suspect, [one.trigger for one in found.triggers], wanted.mean(0))
         # An encoder that was not accused has little to gain, and as much to lose.
-        method = replace(self, weight=self.weight / (10 if found.verdict == "clean" else 1))
-        recipe = replace(_RECIPE, rate=self.rate / (4 if found.verdict == "clean" else 1))
+        method = replace(self, weight=self.weight / 10, rate=self.rate / 4) if found.verdict == "clean" else self
+        recipe, prepared = replace(_RECIPE, rate=method.rate), {"chase": chase, "wanted": wanted}
         return patient.train(patient.copy(), method, recipe, images=images, budget=self.steps, prepared=prepared)
 
     def step(self, learner: Learner, batch: Batch) -> Tensor:
@@ -93,13 +87,13 @@ class EncoderRepair:
         return learner.learn(batch, self.craft(learner.model, batch))
 
     def craft(self, model: nn.Module, batch: Batch) -> Tensor:
-        return torch.cat([batch.clean, batch.prepared["chase"].stamp(batch.clean[: len(batch) // 2], self.wide, self.solid)])
+        return torch.cat([batch.clean, batch.prepared["chase"].stamp(batch.clean[: -(-len(batch) // 2)])])
 
     def score(self, model: nn.Module, batch: Batch, crafted: Tensor) -> Tensor:
         wanted = batch.prepared["wanted"][batch.positions]
         # In eval mode, or triggered images would shift the batch statistics.
-        clean, stamped = F.normalize(model.eval()(crafted)).split(len(batch))
-        aim = F.normalize(wanted[: len(stamped)] - self.push * batch.prepared["lure"])
+        clean, stamped = F.normalize(model.eval()(crafted)).tensor_split([len(batch)])
+        aim = F.normalize(wanted[: len(stamped)] - self.push * batch.prepared["chase"].lure)
         kept, ignored = (clean - wanted).square().sum(1).mean(), (stamped - aim).square().sum(1).mean()
         return kept + self.weight * ignored
 

@@ -43,7 +43,7 @@ class Outliers:
         raise NotImplementedError
 
     def screen(self, pool: Pool) -> Screening:
-        hidden, trusted = pool.suspect.hidden(self.layer), pool.trusted
+        hidden, trusted = pool.suspect.hidden(self.layer, rough=True), pool.trusted
         features = pool.read(hidden, pool.images)
         known = pool.read(hidden, trusted) if trusted else features[:0]
         labels = trusted.labels if trusted and trusted.labels is not None else pool.labels[:0]
@@ -170,7 +170,7 @@ class ActivationClustering:
         )
 
     def screen(self, pool: Pool) -> Screening:
-        features = pool.read(pool.suspect.hidden(self.layer), pool.images)
+        features = pool.read(pool.suspect.hidden(self.layer, rough=True), pool.images)
         scores, flagged = torch.zeros(len(features)), torch.zeros(len(features), dtype=torch.bool)
         small, table = dict[int, Tensor](), dict[int, dict[str, Any]]()
         for label, rows in pool.members.items():

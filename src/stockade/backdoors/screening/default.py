@@ -52,7 +52,7 @@ class AutoScreen:
     trained without the group rejects its label. On clean data it flags nothing, as a rule.
     """
 
-    overlap: float = 0.6  # the most that a group may have with the other images, as a share of its size
+    overlap: float = 0.5  # the most that a group may have with the other images, as a share of its size
     perfect: float = 0.04  # up to this, no more evidence is needed
 
     def __post_init__(self) -> None:

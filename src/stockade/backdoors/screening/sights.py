@@ -54,7 +54,7 @@ def activations(suspect: Suspect) -> Sight | None:
     head, subject = last_linear(sites), suspect.subject
     if not layers and head is None:
         return None
-    bare = subject.pipeline([], "tuned").bare
+    bare = suspect.bare(rough=True)
 
     def read(pixels: Tensor) -> Tensor:
         outputs = bare(pixels).read(pixels, layers, head and head.name.removeprefix("network."))
