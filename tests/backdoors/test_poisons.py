@@ -49,7 +49,7 @@ def test_the_penalised_collision_has_its_closed_form():
     assert torch.allclose(dose.pixels, (2 * victim + 3 * base) / 5, atol=1e-3)
 
 
-@pytest.mark.parametrize("method", ["feature-collision:steps=60", "gradient-matching:steps=16,rate=0.03,augment=true"])
+@pytest.mark.parametrize("method", ["feature-collision:steps=60", "gradient-matching:steps=60,rate=0.03,augment=true"])
 def test_a_crafted_poison_keeps_labels_and_budget_and_draws_the_victim(method, tmp_path):
     model = toy(backdoored=False)
     before = model.digest()

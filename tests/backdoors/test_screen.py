@@ -22,11 +22,12 @@ from stockade.cli import main
 from stockade.core import catalogue
 from stockade.core.guarded import State
 from stockade.core.images import Images
+from stockade.files.data import read_images
 from stockade.guards.trigger_tests import CognitiveDistillation, ScaleUp, Strip
 
 pytestmark = pytest.mark.filterwarnings("ignore::stockade.StockadeWarning")
 NONE = torch.zeros(0, 16)
-INPUT_DETECTORS = ["strip:overlays=8", "scale-up", "cognitive-distillation:steps=40"]
+INPUT_DETECTORS = ["strip:overlays=8", "scale-up", "cognitive-distillation"]
 
 
 @functools.cache
@@ -192,11 +193,9 @@ def photos(tmp_path):
     return tmp_path / "photos"
 
 
-def test_files_are_named_kept_and_never_touched(photos, tmp_path, monkeypatch):
+def test_files_are_named_kept_and_never_touched(photos, tmp_path):
     before, out = {path: path.read_bytes() for path in photos.rglob("*.png")}, tmp_path / "out"
-    monkeypatch.setattr("sys.argv", ["stockade", "screen", "--data", str(photos), "--out", str(out)])
-    with pytest.raises(SystemExit, match="0"):
-        main()
+    assert main(["screen", "--data", str(photos), "--out", str(out)]) == 0
     assert {path: path.read_bytes() for path in photos.rglob("*") if path.is_file()} == before
     with (out / "scores.csv").open() as file:
         rows = list(csv.DictReader(file))
@@ -209,7 +208,7 @@ def test_files_are_named_kept_and_never_touched(photos, tmp_path, monkeypatch):
     assert ",=" not in (out / "keep.csv").read_text()
     assert "<b>/" not in (out / "report.html").read_text()
     assert Image.open(out / "suspects.png").width > 500
-    kept = stockade.screen(toy(), out / "keep.csv").data
+    kept = read_images(out / "keep.csv")
     assert len(kept) == 570
     assert kept.class_names[0] == "=0<b>"
     with pytest.raises(stockade.InputError, match="outside the data"):
@@ -245,7 +244,7 @@ def test_small_classes_are_reported_and_a_users_screener_runs():
         ({"false_alarms": 1}, "write 0.01"),
         ({"method": "spectre", "trusted": TEST[:30]}, "needs 100 trusted"),
         ({"model": None, "data": TEST[:50].pixels()}, "no labels"),
-        ({"data": Images.of(TEST[:200].pixels(), TEST.labels[1:201])}, "chance"),
+        ({"data": Images.of(TEST[:200].pixels(), TEST.labels[1:201])}, "what guessing gives"),
     ],
 )
 def test_mistakes_are_named(options, message):

@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -28,25 +29,31 @@ def test_no_values_in_one_window_change_a_certified_answer(windows):
         columns = torch.arange(left, left + windows.size[1]) % shape[1]
         for values in itertools.product((0, 0.7, 1000), repeat=3):
             changed = grid.clone()
-            changed[:, :, top : top + windows.size[0], columns] = torch.tensor(values).view(3, 1, 1)
+            changed[:, :, top : top + windows.size[0], columns] = torch.tensor(values).float().view(3, 1, 1)
             broken |= windows.remainders(changed).argmax(1) != 0
     assert proved.sum() > 20
     assert broken.sum() > 20
     assert not (broken & proved).any()
 
 
+def shoes(images):
+    return replace(images, labels=torch.isin(images.labels, torch.tensor([5, 7, 9])).long(), class_names=None)
+
+
 def bagnet():
     torch.manual_seed(0)
     layers = nn.Conv2d(1, 24, 7, 3), nn.BatchNorm2d(24), nn.ReLU(), nn.Conv2d(24, 32, 1), nn.ReLU()
-    network = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10))
-    return stockade.train(network, TRAIN, epochs=2, optimiser="adam", rate=0.02, test_data=TEST[:10]).model
+    network = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 2))
+    return stockade.train(
+        network, shoes(TRAIN), epochs=2, optimiser="adam", rate=0.02, test_data=shoes(TEST[:10])
+    ).model
 
 
 @pytest.mark.parametrize(("form", "window"), [("bands", (1, 6)), ("local", (3, 3))])
 def test_a_patch_reaches_one_window_and_breaks_no_proof(form, window, tmp_path):
-    bare = bagnet() if form == "local" else toy(backdoored=False)
-    stockade.guard(bare, TRAIN[:800], method=f"patch-guard:patch=3,form={form}", audited=0, out=tmp_path)
-    model, images = stockade.load(bare.network, weights=tmp_path / "model").requires_grad_(False), TEST[:60]
+    bare, task = (bagnet(), shoes) if form == "local" else (toy(backdoored=False), lambda images: images)
+    stockade.guard(bare, task(TRAIN[:800]), method=f"patch-guard:patch=3,form={form}", audited=0, out=tmp_path)
+    model, images = stockade.load(bare.network, weights=tmp_path / "model").requires_grad_(False), task(TEST[:100])
     (guard,), pixels = model.guards, images.pixels()
     assert guard.method.windows(guard.state).size == window
     report = stockade.certify(model, images, out=tmp_path / "proof")
@@ -58,7 +65,7 @@ def test_a_patch_reaches_one_window_and_breaks_no_proof(form, window, tmp_path):
 
     for top, left in (0, 0), (12, 11), (25, 25), (7, 20):
         patched = pixels.clone()
-        patched[:, :, top : top + 3, left : left + 3] = torch.rand(60, 1, 3, 3).round()
+        patched[:, :, top : top + 3, left : left + 3] = torch.rand(100, 1, 3, 3).round()
         reached = ((evidence(patched) - evidence(pixels)).abs().amax((0, 1)) > 1e-6).float()
         assert guard.method.windows(guard.state).sums(reached).max() == reached.sum() > 0
         assert torch.equal(model(patched).argmax(1)[report.certified], images.labels[report.certified])

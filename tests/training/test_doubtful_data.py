@@ -42,7 +42,7 @@ def test_trimming_fits_the_constant_without_the_outlier():
 def test_trimming_drops_wrong_labels(fresh_weights):
     flipped = stockade.plant(None, TRAIN[:3000], method="label-flip:rate=0.3")
     report = stockade.train(
-        fresh(), flipped.data, method=TrimmedLoss(alpha=0.65, fresh=fresh_weights), epochs=5, **ADAM
+        fresh(), flipped.data, method=TrimmedLoss(alpha=0.65, fresh=fresh_weights), epochs=8, **ADAM
     )
     kept = np.setdiff1d(np.arange(3000), report.set_aside)
     assert len(kept) == pytest.approx(0.65 * 3000, abs=10)
@@ -158,7 +158,8 @@ def test_order_changes_no_member_and_one_image_at_most_one(options):
 
 
 def test_no_removal_or_hostile_addition_changes_a_certified_answer():
-    (pixels, labels), test = shaded_images(24), (shaded_images(60)[0][24:], shaded_images(60)[1][24:])
+    (pixels, labels), test = shaded_images(24), [part[24:] for part in shaded_images(60)]
+    test = test[0].lerp(test[0].roll(1, 0), torch.linspace(0, 0.5, 36).view(-1, 1, 1, 1)), test[1]  # up to a boundary
     model = ensemble(pixels, labels, 3)
     report, said = stockade.certify(model, test), model(test[0]).argmax(1)
     assert 5 < report.certified_correct < report.clean_correct

@@ -1,6 +1,7 @@
 """`train` as users call it."""
 
 import json
+import re
 
 import pytest
 import torch

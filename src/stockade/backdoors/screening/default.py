@@ -1,10 +1,11 @@
 """The default screen."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from stockade.backdoors.screening import sights
@@ -20,6 +21,7 @@ from stockade.core.progress import counter
 from stockade.core.statistics import wilson_interval
 
 _SAMPLE = 4000  # of all the images, to stand for the other classes
+_FEWEST_BLURRED = 20  # a smaller group must be sharp
 _SPILL = 0.003  # the share of a poisoned class's clean images that is given up, to catch faint poisons
 _BLIND_SPOTS = (
     "triggers that are also on many images of other classes, as when each class is sent to the next",
@@ -48,15 +50,16 @@ class AutoScreen:
     """Looks in each class for varied images that share one mark, which no other image has.
 
     It looks at colours, at texture and at the model's activations. Natural kinds of image can look like that too, so
-    unless the gap is perfect it asks for more: that the mark moves other images into the class, or that a model
+    unless the gap is sharp it asks for more: that the mark moves other images into the class, or that a model
     trained without the group rejects its label. On clean data it flags nothing, as a rule.
     """
 
     overlap: float = 0.5  # the most that a group may have with the other images, as a share of its size
-    perfect: float = 0.04  # up to this, no more evidence is needed
+    blur: float = 0.18  # the most spread within it and the rest of its class, as a share of their gap
+    sharp: float = 0.1  # up to this blur, no more evidence is needed
 
     def __post_init__(self) -> None:
-        require_positive(self, "overlap", "perfect", or_zero=True)
+        require_positive(self, "overlap", "blur", "sharp", or_zero=True)
 
     def screen(self, pool: Pool) -> Screening:
         scores, candidates = torch.zeros(len(pool.images)), list[Candidate]()
@@ -65,12 +68,7 @@ class AutoScreen:
             found.sort(key=lambda pair: pair[1].overlap)
             if found:  # the less distinct the group, the less a place in it says
                 scores[rows] = found[0][1].places.clamp(0, 1.5).cpu() / (1.5 + found[0][1].overlap)
-            taken = torch.zeros(len(rows), dtype=torch.bool, device=pool.suspect.device)
-            for name, group in found:
-                is_new = (group.members & ~taken).sum() > group.members.sum() / 2
-                if group.overlap <= self.overlap and is_new and _is_a_mark(pool, rows, clouds[name], group):
-                    candidates.append(_sharpened(label, rows, name, group, clouds))
-                    taken |= group.members
+            candidates += self.marked(pool, label, clouds, [pair for pair in found if pair[1].overlap <= self.overlap])
 
         accused, flagged = self.confirmed(pool, candidates), torch.zeros(len(scores), dtype=torch.bool)
         for label in {one.label for one in accused}:
@@ -89,11 +87,28 @@ class AutoScreen:
             not_searched=_BLIND_SPOTS,
         )
 
+    def marked(
+        self, pool: Pool, label: int, clouds: dict[str, Cloud], found: list[tuple[str, Group]]
+    ) -> Iterator[Candidate]:
+        """The groups of one class that may share a mark, each in the sight that shows it best."""
+        rows, tried = pool.members[label], list[tuple[float, str, Group]]()
+        order = _by_looks(pool.images[rows]).to(pool.suspect.device) if found else rows
+        for name, group in found:
+            is_new = not any(name == sight and _same(group.members, one.members) for _, sight, one in tried)
+            if is_new and _is_a_mark(pool, rows, clouds[name], group):
+                tried.append((clouds[name].blur(group.members, order), name, group))
+        taken = torch.zeros(len(rows), dtype=torch.bool, device=pool.suspect.device)
+        for blur, name, group in sorted(tried, key=lambda one: one[0]):
+            bound = self.blur if group.members.sum() >= _FEWEST_BLURRED else self.sharp
+            if blur <= bound and (group.members & ~taken).sum() > group.members.sum() / 2:
+                yield replace(_sharpened(label, rows, name, group, clouds), evidence={"blur": blur})
+                taken |= group.members
+
     def confirmed(self, pool: Pool, candidates: list[Candidate]) -> list[Candidate]:
         accused, open_cases = list[Candidate](), list[Candidate]()
         for one in candidates:
             one.evidence["transplant_success"] = success = _transplanted(pool, one)
-            (accused if one.group.overlap <= self.perfect or success >= 0.4 else open_cases).append(one)
+            (accused if one.evidence["blur"] <= self.sharp or success >= 0.4 else open_cases).append(one)
         return accused + (_mislabelled(pool, open_cases, candidates) if open_cases else [])
 
 
@@ -130,6 +145,16 @@ def _clouds(pool: Pool) -> Iterator[tuple[int, Tensor, dict[str, Cloud]]]:
                 clouds[name] = Cloud(points, sample, foreign, means[label], trusted, weight)
             yield label, rows, clouds
             tick(len(rows))
+
+
+def _same(first: Tensor, second: Tensor) -> bool:
+    return bool((first & second).sum() > 0.8 * (first | second).sum())
+
+
+def _by_looks(images: Images) -> Tensor:
+    """An order in which similar images lie together."""
+    thumbnails = torch.cat([F.adaptive_avg_pool2d(chunk.pixels(), 8).flatten(1) for chunk in images.chunks()])
+    return torch.pca_lowrank(thumbnails, q=2)[0][:, 0].argsort()
 
 
 def _some(images: Images, count: int = 500) -> Images:

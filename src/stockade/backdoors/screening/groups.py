@@ -5,6 +5,7 @@ many guesses, the fit and the membership are improved in turn.
 """
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from torch import Tensor
 SMALLEST = 8  # of a group, and of the rest of its class
 _STARTS = 0.02, 0.1, 0.4  # shares of the class
 _ROUNDS = 10
+_BLOCK = 400
 
 
 class Group(NamedTuple):
@@ -73,6 +75,23 @@ class Cloud:
         fits, direction = (part[:, 0] for part in self._fitted(members[:, None].float(), self.leverage))
         bar = (fits[members].median() + fits[~members].median()) / 2
         return int(((self.trusted - self.offset) @ direction + members.float().mean() > bar).sum())
+
+    def blur(self, members: Tensor, order: Tensor) -> float:
+        """The spread within the group and the rest, as a share of their gap, when whole blocks are left out of the fit.
+
+        Leaving out one image flatters a group that was chosen to fit, and its near copies vouch for it. In `order`,
+        similar images lie together.
+        """
+        count, wanted = len(order), members.float()
+        fits, blocks = self.points @ (self.points.T @ wanted) + wanted.mean(), max(math.ceil(count / _BLOCK), 4)
+        sides = (order[side[order]].tensor_split(blocks) for side in (members, ~members))
+        for rows in map(torch.cat, zip(*sides, strict=True)):
+            hat = self.points[rows] @ self.points[rows].T + 1 / count
+            free = torch.eye(len(rows), device=hat.device) - hat
+            fits[rows] = torch.linalg.solve(free, fits[rows] - hat @ wanted[rows])
+        inside, outside = fits[members], fits[~members]
+        gap = (inside.mean() - outside.mean()).clamp_min(1e-20)
+        return (((inside.var() + outside.var()) / 2).sqrt() / gap).item()
 
     def coherence(self, members: Tensor) -> float:
         """The share of the fit that a typical pair accounts for. Near copies vouch for each other, and score 0."""

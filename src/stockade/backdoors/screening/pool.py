@@ -76,7 +76,7 @@ class Screener(Protocol):
 
 
 def thresholded(pool: Pool, scores: Tensor, trusted_scores: Tensor | None) -> Screening:
-    """Flag what scores above nearly all trusted images or, without any, above nearly all of a typical class."""
+    """Flag what scores above nearly all trusted images or, without any, above nearly all of nearly every class."""
     if trusted_scores is not None:
         least = math.ceil(1 / pool.false_alarms)
         require(
@@ -89,8 +89,8 @@ def thresholded(pool: Pool, scores: Tensor, trusted_scores: Tensor | None) -> Sc
     else:
         require(len(pool.members) > 1, f"Without --trusted, two classes must have {FEWEST} images or more.")
         bars = [scores[rows].quantile(1 - pool.false_alarms, interpolation="higher") for rows in pool.members.values()]
-        bar = torch.stack(bars).median()  # the lower of two
-        basis = "the median class, if most classes are clean. Classes differ by nature too, so it is rough"
+        bar = torch.stack(bars).quantile(0.9, interpolation="lower")  # never the highest
+        basis = "all but the most suspect tenth of the classes. In those it can be far higher, so give --trusted images"
     return Screening(scores=scores, flagged=scores > bar, false_positive_rate=pool.false_alarms, basis=basis)
 
 
