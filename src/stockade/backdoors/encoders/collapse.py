@@ -49,7 +49,8 @@ class Collapse(Patch):
             distances = scatter(features)
             return distances / distances.detach().mean().clamp_min(1e-20)
 
-        return Loss(relative if self.lure is None else lambda features: -F.normalize(features) @ self.lure, ())
+        lure = self.lure
+        return Loss(relative if lure is None else lambda features: -F.normalize(features) @ lure, ())
 
     def update(self, state: State, step: Step) -> None:
         step = step._replace(gradient=self._coarse(step.gradient))
