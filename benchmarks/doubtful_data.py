@@ -15,7 +15,7 @@ from stockade.backdoors.suspect import correct
 from stockade.core.classifier import Classifier
 
 RECIPE = {"epochs": 10, "schedule": "triangle", "batch_size": 64, "rate": 0.05, "augment": False}
-VICTIMS = 4
+VICTIMS = 3
 
 
 def accuracy(model, test) -> float:

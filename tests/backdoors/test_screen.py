@@ -138,6 +138,12 @@ def test_clean_data_is_not_condemned(method):
     assert report.false_positive_rate <= 0.01
 
 
+def test_with_few_classes_and_nothing_trusted_no_rate_is_claimed():
+    report = stockade.screen(toy(backdoored=False), TRAIN[TRAIN.labels < 2], method="spectral-signature")
+    assert report.false_positive_rate is None
+    assert "in clean data" in report.finding
+
+
 def test_the_papers_fixed_share_is_called_no_finding():
     report = stockade.screen(toy(backdoored=False), TRAIN[:1000], method="spectral-signature:always=true")
     assert len(report.flagged) == pytest.approx(150, abs=5)
@@ -211,6 +217,8 @@ def test_files_are_named_kept_and_never_touched(photos, tmp_path):
     kept = read_images(out / "keep.csv")
     assert len(kept) == 570
     assert kept.class_names[0] == "=0<b>"
+    with pytest.raises(stockade.InputError, match="outside the data"):
+        stockade.screen(None, out / "keep.csv", out=photos / "=0<b>")
     with pytest.raises(stockade.InputError, match="outside the data"):
         stockade.screen(toy(), photos, out=photos / "result")
     with pytest.raises(stockade.InputError, match="outside the data"):

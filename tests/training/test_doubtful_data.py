@@ -14,7 +14,7 @@ import stockade
 from stockade.backdoors.planting import BadNets, poison
 from stockade.core.images import Images
 from stockade.training import loop
-from stockade.training.objectives.dpa import Dpa, pixel_sums, tolerances
+from stockade.training.objectives.dpa import Dpa, tolerances
 from stockade.training.objectives.sifting import Abl, Census, Epic, TrimmedLoss, facility_location, lone_medoids
 
 pytestmark = pytest.mark.filterwarnings("ignore::stockade.StockadeWarning")
@@ -47,6 +47,7 @@ def test_trimming_drops_wrong_labels(fresh_weights):
     kept = np.setdiff1d(np.arange(3000), report.set_aside)
     assert len(kept) == pytest.approx(0.65 * 3000, abs=10)
     assert np.isin(kept, flipped.poisoned).mean() < 0.05
+    assert accuracy(report.model) > 0.7
 
 
 def test_abl_climbs_below_gamma_and_descends_above():
@@ -177,7 +178,10 @@ def test_an_empty_partition_votes_for_class_0_and_all_opens_again(tmp_path):
     report = stockade.train(
         "small-cnn-4", (pixels, labels), method="dpa:members=40", epochs=1, test_data=noise_images(3, 3), out=tmp_path
     )
-    opened, used = stockade.load(tmp_path / "model"), len((pixel_sums(Images.of(pixels, labels)) % 40).unique())
+    opened, used = (
+        stockade.load(tmp_path / "model"),
+        sum(map(bool, Dpa(members=40).partitions(Images.of(pixels, labels)))),
+    )
     assert torch.equal(opened(pixels), report.model(pixels))
     assert (opened(pixels).ceil().sum(1) == 40).all()
     assert (opened(pixels)[:, 0] >= 40 - used).all()
@@ -191,6 +195,11 @@ def test_an_empty_partition_votes_for_class_0_and_all_opens_again(tmp_path):
         stockade.load(tmp_path / "model")
 
 
+def test_binary_images_fill_every_partition():
+    pixels, labels = shaded_images(200)
+    assert all(Dpa(members=15).partitions(Images.of(pixels.round(), labels)))
+
+
 def test_the_hash_ignores_labels():
     images = Images.of(*shaded_images(30))
     parts = (Dpa(members=4).partitions(one) for one in (images, replace(images, labels=images.labels.roll(1))))
@@ -199,7 +208,11 @@ def test_the_hash_ignores_labels():
 
 def test_what_would_void_the_proof_is_refused():
     data = shaded_images(60)
-    for options, message in ({"addons": ["awp"]}, "no add-ons"), ({"minutes": 1}, "no --minutes"):
+    for options, message in (
+        ({"addons": ["awp"]}, "no add-ons"),
+        ({"minutes": 1}, "no --minutes"),
+        ({"limit": 30}, "no --limit"),
+    ):
         with pytest.raises(stockade.InputError, match=message):
             stockade.train("small-cnn-4", data, method="dpa", **options)
     model = ensemble(*data)

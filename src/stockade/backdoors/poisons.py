@@ -45,7 +45,7 @@ class Dose:
 
 @runtime_checkable
 class Poison(Protocol):
-    """The poison role. A class may set `needs_victim = True`."""
+    """The poison role. A class may set `needs_victim = True`, and `needs_model = True`."""
 
     def brew(self, plot: Plot) -> Dose: ...
 
@@ -121,6 +121,7 @@ class FeatureCollision(Crafted):
     step_size: float = 0.01
     beta: float | None = None
     layer: str | None = None
+    needs_model: ClassVar = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

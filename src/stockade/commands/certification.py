@@ -205,7 +205,8 @@ def _against_poison(subject: Subject, images: Images, poisons: int, device: torc
         proved=correct & (tolerated >= poisons),
         power=f"add or remove {poisons:,} training image{'s' * (poisons != 1)}",
         basis="Each training image belongs to one voter, so it can change one vote at most. A wrong label counts as "
-        "one image, and a changed image as two. The classes, the recipe and the starting weights are taken as fixed.",
+        "one image, and a changed image as two. The classes, the images' size and channels, the recipe and the "
+        "starting weights are taken as fixed.",
         radii=tolerated.double().where(correct, -1),
         radius_name="Training images added or removed",
     )

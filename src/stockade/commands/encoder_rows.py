@@ -15,6 +15,7 @@ from stockade.backdoors.suspect import answers
 from stockade.backdoors.trigger import Trigger
 from stockade.commands.certification import certify
 from stockade.commands.guarding import guard
+from stockade.commands.holding_out import shuffled
 from stockade.commands.inputs import HEADLESS, class_index, open_images, open_labelled
 from stockade.commands.planting import plant
 from stockade.commands.repairing import repair
@@ -97,7 +98,7 @@ class _Study:
         reading: Any = {key: options.get(key) for key in ("size", "classes", "limit")}
         sets = {"data": open_labelled(options["data"], reading, seed, replace(clean.card, class_names=None))}
         card, classes = describing(clean, sets["data"]).card, class_count(sets["data"])
-        sets["test_data"] = open_labelled(options["test_data"], {}, seed, card, classes)
+        sets["test_data"] = shuffled(open_labelled(options["test_data"], {}, seed, card, classes), seed)
         for key in ("shadow", "references", "trusted"):
             limit: Any = {"limit": options.get("shadow_limit") if key == "shadow" else None}
             images = open_images(options.get(key, options["data"]), limit, seed, replace(card, class_names=None))

@@ -1,8 +1,5 @@
 """Keeping the images that a model is judged on apart from those that it learns from."""
 
-import hashlib
-from collections.abc import Iterator
-
 import torch
 
 from stockade.core.images import Images
@@ -18,7 +15,7 @@ def split(images: Images, count: int, seed: int) -> tuple[Images, Images]:
 
 def split_by_content(images: Images) -> tuple[Images, Images]:
     """The rest, and about a tenth. Where an image goes depends on its pixels alone."""
-    held = torch.tensor([digest[0] < 26 for digest in _hashes(images)])
+    held = torch.tensor([digest[0] < 26 for digest in images.hashes()])
     return images[~held], images[held]
 
 
@@ -28,21 +25,17 @@ def shuffled(images: Images, seed: int) -> Images:
 
 def distinct(images: Images) -> Images:
     """One of each image, so that any held-out share is new."""
-    firsts = {digest: position for position, digest in reversed(list(enumerate(_hashes(images))))}
+    firsts = {digest: position for position, digest in reversed(list(enumerate(images.hashes())))}
     return images[torch.tensor(sorted(firsts.values()))]
 
 
 def without_copies(images: Images, held_out: Images, name: str, most: float) -> tuple[Images, list[str], list[str]]:
     """The images less any copy of a held-out one, then notes and warnings. Above the share `most`, copies stay."""
-    taken = set(_hashes(held_out))
-    copies = torch.tensor([one in taken for one in _hashes(images)], dtype=torch.bool)
+    taken = set(held_out.hashes())
+    copies = torch.tensor([one in taken for one in images.hashes()], dtype=torch.bool)
     count = int(copies.sum())
     if count > most * len(images):
         doubt = f"{count:,} of the {name} images {OVERLAP}, so the figures may be far too high."
         return images, [], [f"{doubt} Give other images as --test-data."]
     note = f"{count:,} of the {name} images were left out, since they are copies of held-out ones."
     return images[~copies], [note] * bool(count), []
-
-
-def _hashes(images: Images) -> Iterator[bytes]:
-    return (hashlib.sha256(image).digest() for chunk in images.chunks() for image in chunk.pixels().numpy())

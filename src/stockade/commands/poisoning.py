@@ -9,7 +9,7 @@ import torch
 from stockade.backdoors.planting import rewritten
 from stockade.backdoors.poisons import Plot, Poison
 from stockade.backdoors.suspect import Suspect, answers
-from stockade.commands.holding_out import split, without_copies
+from stockade.commands.holding_out import shuffled, split, without_copies
 from stockade.commands.inputs import (
     ModelName,
     Naming,
@@ -51,6 +51,10 @@ def plant_poison(
         f"{name} needs no --model, --victim or --test-data. Train on the poisoned.npz that it writes.",
     )
     given = None if model is None or is_untrained(model, naming) else frozen_copy(open_model(model, naming), device)
+    require(
+        given or not getattr(method, "needs_model", False),
+        f"{name} works only against the features that it was crafted on. Give that trained model as --model.",
+    )
     images = open_labelled(data, naming, seed, given.card if given else None, given)
     classes = class_count(images) if given is None else max(count_outputs(given, images[:2].pixels(device)), 2)
     settings, notes = input_settings(model, given, data, images, naming), list(images.notes)
@@ -103,7 +107,7 @@ def plant_poison(
 
 def _victim(candidates: Images, index: int | None, target: int | None, surrogate: Suspect) -> Images:
     """An image that the model gets wrong already would flatter the poison."""
-    pool = candidates[:500] if index is None else candidates[candidates.indices == index]
+    pool = shuffled(candidates, 0)[:500] if index is None else candidates[candidates.indices == index]
     require(pool, f"--test-data has no image {index}. They count from 0.")
     assert pool.labels is not None
     fit = (answers(surrogate.subject.tuned, pool, surrogate.device) == pool.labels) & (pool.labels != target)

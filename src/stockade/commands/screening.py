@@ -78,6 +78,8 @@ def screen(
         untrained = model is None or is_untrained(model, naming)
         given = None if model is None or untrained else open_model(model, naming)
         images = open_images(data, naming, seed, given.card if given else None, given and frozen_copy(given, device))
+        if root := _root(data):  # a CSV may list images anywhere
+            _check_apart(out, *{(root / file).parent for file in images.files or ()} - {root})
         require(len(images) >= FEWEST, f"screen needs at least {FEWEST} images, and got {len(images)}.")
         require(given or images.labels is not None, "The data has no labels to train a model on. Give --model.")
         network = given or trained(images, model or "small-cnn", naming)

@@ -13,7 +13,7 @@ import torch
 
 from stockade.backdoors.encoders.simclr import SimClr
 from stockade.commands.auditing import audit
-from stockade.commands.holding_out import OVERLAP, split, split_by_content, without_copies
+from stockade.commands.holding_out import OVERLAP, shuffled, split, split_by_content, without_copies
 from stockade.commands.inputs import (
     ModelName,
     Naming,
@@ -120,6 +120,10 @@ def train(
     objective, name = combination.objective, catalogue.id_of(combination.objective)
     if hasattr(objective, "run"):
         require(minutes is None and ranks.size == 1, f"{name} takes no --minutes, and runs without torchrun.")
+    require(
+        not (getattr(objective, "by_content", False) and (naming.get("limit") or naming.get("first"))),
+        f"{name} takes no --limit or --first, since one more image would change which others are taken.",
+    )
 
     with isolated(seed, device):
         store = open_store(out, force, resume, ranks)
@@ -232,6 +236,7 @@ def _hold_out(
         held_out = open_labelled(test_data, {"limit": _AUDITED}, seed, trainee.model.card, trainee.classes)
     elif by_content:
         images, held_out = split_by_content(images)
+        held_out = shuffled(held_out, seed)  # only the first are audited, and files come class by class
         require(images and held_out, "There are too few images to hold some out. Give --test-data.")
     else:
         images, held_out = split(images, max(min(len(images) // 10, _AUDITED), 1), seed)

@@ -62,6 +62,10 @@ class Images:
         size = max(1, values // math.prod(self.shape))
         return (self[start : start + size] for start in range(0, len(self), size))
 
+    def hashes(self) -> Iterator[bytes]:
+        """SHA-256 of each image's float32 pixels."""
+        return (hashlib.sha256(image).digest() for chunk in self.chunks() for image in chunk.pixels().numpy())
+
     def digest(self) -> str:
         """SHA-256 of the float32 pixels and then the labels, so equal data hashes equally from any format."""
         digest = hashlib.sha256()

@@ -150,4 +150,6 @@ class PatchGuard:
         windows, grid = self.windows(context.state), self.evidence(pixels, context)
         remainders = windows.remainders(grid)
         rounding = 1e-5 * grid.sum((1, 2, 3))
-        return remainders.argmax(1) == labels, windows.margins(grid.double(), labels) > rounding
+        size = max(2**22 // grid[0, 0].numel() ** 2, 1)  # a margin takes a grid for each window
+        parts = zip(grid.double().split(size), labels.split(size), strict=True)
+        return remainders.argmax(1) == labels, torch.cat([windows.margins(*part) for part in parts]) > rounding

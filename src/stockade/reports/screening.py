@@ -58,6 +58,8 @@ class ScreenReport(Report):
             )
             if (rate := found.false_positive_rate) and not found.groups:
                 finding += f" This rule flags about {percent(rate)} of clean images too."
+            elif rate is None:
+                finding += " This rule can flag as many in clean data, so look at them."
         return cls(
             command="screen",
             finding=finding,

@@ -170,6 +170,7 @@ class ActivationClustering:
         )
 
     def screen(self, pool: Pool) -> Screening:
+        require(not pool.trusted, "activation-clustering decides by fixed rules, and has no use for --trusted.")
         features = pool.read(pool.suspect.hidden(self.layer, rough=True), pool.images)
         scores, flagged = torch.zeros(len(features)), torch.zeros(len(features), dtype=torch.bool)
         small, table = dict[int, Tensor](), dict[int, dict[str, Any]]()

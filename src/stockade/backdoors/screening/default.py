@@ -81,7 +81,9 @@ class AutoScreen:
             scores=scores,
             flagged=flagged,
             false_positive_rate=strays / max(int((~flagged).sum()), 1),
-            basis="how often images of other classes pass each group's bar. It assumes that each group is poison",
+            basis="how often images of other classes pass each group's bar. It assumes that each group is poison"
+            if accused
+            else "this set alone, in which nothing was flagged",
             groups=[_described(one) for one in accused],
             details={"dismissed": [_described(one) for one in candidates if one not in accused]},
             not_searched=_BLIND_SPOTS,

@@ -78,20 +78,29 @@ class Screener(Protocol):
 def thresholded(pool: Pool, scores: Tensor, trusted_scores: Tensor | None) -> Screening:
     """Flag what scores above nearly all trusted images or, without any, above nearly all of nearly every class."""
     if trusted_scores is not None:
-        least = math.ceil(1 / pool.false_alarms)
-        require(
-            len(trusted_scores) >= least,
-            f"A threshold for {pool.false_alarms:g} false alarms needs {least:,} trusted images, and there are "
-            f"{len(trusted_scores):,} to set it on. Give more, or raise --false-alarms.",
-        )
+        check_threshold(pool, len(trusted_scores))
         bar = threshold_for(trusted_scores, pool.false_alarms)[0]
         basis = f"{len(trusted_scores):,} trusted images, if the model learned from them as it did from the others"
     else:
-        require(len(pool.members) > 1, f"Without --trusted, two classes must have {FEWEST} images or more.")
+        check_threshold(pool, None)
         bars = [scores[rows].quantile(1 - pool.false_alarms, interpolation="higher") for rows in pool.members.values()]
         bar = torch.stack(bars).quantile(0.9, interpolation="lower")  # never the highest
         basis = "all but the most suspect tenth of the classes. In those it can be far higher, so give --trusted images"
+        if len(bars) < 10:
+            basis = "the second most suspect of a few classes. Give --trusted images to learn the rate"
+            return Screening(scores=scores, flagged=scores > bar, false_positive_rate=None, basis=basis)
     return Screening(scores=scores, flagged=scores > bar, false_positive_rate=pool.false_alarms, basis=basis)
+
+
+def check_threshold(pool: Pool, trusted: int | None) -> None:
+    if trusted is None:
+        require(len(pool.members) > 1, f"Without --trusted, two classes must have {FEWEST} images or more.")
+    else:
+        require(
+            trusted >= (least := math.ceil(1 / pool.false_alarms)),
+            f"A threshold for {pool.false_alarms:g} false alarms needs {least:,} trusted images, and there are "
+            f"{trusted:,} to set it on. Give more, or raise --false-alarms.",
+        )
 
 
 @dataclass(frozen=True)
@@ -107,6 +116,7 @@ class EachInput:
         if trusted and hasattr(self.detector, "fit"):
             count = min(len(trusted) // 2, 1000)
             learning, calibrating = trusted[:count], trusted[count:]
+        check_threshold(pool, len(calibrating) if calibrating else None)  # before the long work
         front = suspect.subject.pipeline([], "rough" if suspect.subject.tuned.rough_forward else "tuned")
         lesson = Lesson(suspect.model, suspect.subject, learning, front, Linf(8 / 255), suspect.seed, suspect.device)
         state = self.detector.fit(lesson) if hasattr(self.detector, "fit") else State()

@@ -1,6 +1,5 @@
 """Deep partition aggregation: training, and its certificate against poisoning."""
 
-import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
@@ -52,11 +51,6 @@ def tolerances(votes: Tensor) -> Tensor:
     return ((pick(votes, winners) - without(votes.float() + earlier, winners).amax(1)) / 2).floor().long()
 
 
-def pixel_sums(images: Images) -> Tensor:
-    """The paper's hash. It is a whole number, and depends on no other image and on no label."""
-    return torch.cat([(chunk.pixels() * 255).round().long().flatten(1).sum(1) for chunk in images.chunks()])
-
-
 @dataclass(frozen=True, kw_only=True)
 class Dpa(Standard):
     """Against any poison, with a proof: split the images by a hash, train a network on each part, and let them vote.
@@ -88,10 +82,11 @@ class Dpa(Standard):
     def partitions(self, images: Images) -> list[Images]:
         """Each is sorted by content, so that the order of the data changes nothing."""
         assert images.labels is not None
-        digests = [hashlib.sha256(one).digest() for chunk in images.chunks() for one in chunk.pixels().numpy()]
+        digests = list(images.hashes())
         keys = list(zip(digests, images.labels.tolist(), strict=True))
         order = torch.tensor(sorted(range(len(images)), key=keys.__getitem__))
-        parts = (pixel_sums(images) % self.members)[order]
+        # The paper's sum of pixels leaves most parts empty for binary or grey images. The first byte holds images out.
+        parts = torch.tensor([int.from_bytes(digest[1:]) % self.members for digest in digests])[order]
         return [images[order[parts == number]] for number in range(self.members)]
 
     def run(self, model: Model, course: Course) -> History:

@@ -95,7 +95,10 @@ class TrimmedLoss(Sifting):
         require(0 < self.alpha <= 1 and 0 < self.warm_up < 1, "trimmed-loss: alpha and warm_up are shares, as in 0.75.")
 
     def round_at(self, batch: Batch) -> int:
-        return max(math.ceil(self.rounds * (batch.done - self.warm_up) / (1 - self.warm_up)), 0)
+        return max(math.ceil(self._rounds_done(batch)), 0)
+
+    def _rounds_done(self, batch: Batch) -> float:
+        return self.rounds * (batch.done - self.warm_up) / (1 - self.warm_up)
 
     def sift(self, census: Census, kept: Tensor) -> Tensor:
         return self.lowest(census.losses, census.labels * self.by_class)
@@ -108,14 +111,16 @@ class TrimmedLoss(Sifting):
 
     def step(self, learner: Learner, batch: Batch) -> Tensor:
         if self.fresh:
-            first = {
-                name: batch.memory.setdefault(f"first.{name}", value if learner.updates else value.clone())
-                for name, value in learner.tensors.items()
-            }
-            if self.round_at(batch) > batch.memory.get("round", 0):
+            memory, due = batch.memory, self.round_at(batch)
+            if "kept" not in memory:
+                memory.update({f"first.{name}": value.clone() for name, value in learner.tensors.items()})
+            if due > memory.get("round", 0):
                 self.kept_rows(learner, batch)
-                learner.model.load_state_dict(first)
+                learner.model.load_state_dict({name: memory[f"first.{name}"] for name in learner.tensors})
                 learner.optimiser.state.clear()
+            # The rate follows the count of updates, and its schedule starts again too.
+            within = self._rounds_done(batch) - (due - 1) if due else batch.done / self.warm_up
+            learner.updates = int(within * (learner.course.batches - 1))
         return super().step(learner, batch)
 
 
