@@ -49,8 +49,15 @@ def test_the_penalised_collision_has_its_closed_form():
     assert torch.allclose(dose.pixels, (2 * victim + 3 * base) / 5, atol=1e-3)
 
 
-@pytest.mark.parametrize("method", ["feature-collision:steps=60", "gradient-matching:steps=60,rate=0.03,augment=true"])
-def test_a_crafted_poison_keeps_labels_and_budget_and_draws_the_victim(method, tmp_path):
+@pytest.mark.parametrize(
+    ("method", "left"),
+    [
+        ("feature-collision:steps=60", 0.7),
+        ("gradient-matching:steps=40,rate=0.03", 0.7),
+        ("gradient-matching:steps=60,rate=0.03,augment=true", 0.95),  # crafted for all shifts, and measured on none
+    ],
+)
+def test_a_crafted_poison_keeps_labels_and_budget_and_draws_the_victim(method, left, tmp_path):
     model = toy(backdoored=False)
     before = model.digest()
     report = stockade.plant(model, DATA, method=method, target=7, test_data=TEST[:50], out=tmp_path)
@@ -59,7 +66,7 @@ def test_a_crafted_poison_keeps_labels_and_budget_and_draws_the_victim(method, t
     assert change.max() <= 0.3
     assert torch.equal(report.data.labels, DATA.labels)
     assert (DATA.labels[report.poisoned] == 7).all()
-    assert report.crafting_loss[1] < 0.7 * report.crafting_loss[0]
+    assert report.crafting_loss[1] < left * report.crafting_loss[0]
     assert model.digest() == before
     victim, wanted = TEST[report.victim : report.victim + 1].pixels(), torch.tensor([7])
     assert np.array_equal(np.load(tmp_path / "victim.npz")["images"][0, ..., 0], (victim[0, 0] * 255).round())
