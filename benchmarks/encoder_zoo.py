@@ -59,12 +59,13 @@ if __name__ == "__main__":
         names = [name for name, entry in index.items() if "trigger" not in entry]
     cases = {"clean": [(name, None) for name in names]}
     cases["backdoored"] = [(name, BACKDOORS[at % len(BACKDOORS)]) for at, name in enumerate(names[::2])]
-    print_row(["Encoders", "Count", "Verdicts", "Ratio: least, median, most", "Median spread left"], header=True)
+    print_row(
+        ["Encoders", "Count", "Verdicts", "Left by the small patch: least, median, most", "By the large"], header=True
+    )
     for kind, pairs in cases.items():
         works = {name: functools.partial(scanned, name, one, arguments.assets, arguments.zoo) for name, one in pairs}
         results = [kept(arguments.zoo / f"{name}.{kind}.json", work) for name, work in works.items()]
         results = [one for one in results if one["taken"]]
-        ratios, verdicts = sorted(one["ratio"] for one in results), [one["verdict"] for one in results]
-        left = [round(statistics.median(one["spread_left"][size] for one in results), 2) for size in range(2)]
-        spans = ", ".join(f"{one:.2f}" for one in (ratios[0], statistics.median(ratios), ratios[-1]))
-        print_row([kind, len(results), dict(collections.Counter(verdicts)), spans, left])
+        columns = zip(*(one["spread_left"] for one in results), strict=True)
+        spans = (", ".join(f"{pick(column):.2f}" for pick in (min, statistics.median, max)) for column in columns)
+        print_row([kind, len(results), dict(collections.Counter(one["verdict"] for one in results)), *spans])

@@ -29,9 +29,9 @@ from stockade.core.progress import counter
 
 _BLIND_SPOTS = finding.LARGE, "triggers that shift the features without making them alike", finding.NOT_FIXED
 # From benchmarks/encoder_zoo.py: the spread that clean encoders keep under each patch, and bounds on the ratio to it.
-_TYPICAL, _ACCUSED, _CLEARED = (0.7, 0.35), 0.45, 0.55
-_LARGEST_SIDE, _FALSE_ALARMS = 64, 0.05
-_BASIS = "TODO"
+_TYPICAL, _ACCUSED, _CLEARED = (0.57, 0.23), 0.42, 0.5
+_LARGEST_SIDE, _FALSE_ALARMS = 32, 0.05
+_BASIS = "19 small clean classifiers without their heads, at 28 to 32 pixels, which all lie above the bound"
 
 
 @dataclass(frozen=True, kw_only=True)
