@@ -14,14 +14,12 @@ from stockade.backdoors.trigger import Aim, Trigger
 from stockade.core.catalogue import id_of
 from stockade.core.classifier import Classifier
 from stockade.core.errors import require, require_positive
-from stockade.core.images import Images
+from stockade.core.images import Images, collected
 from stockade.core.noise import Noise
 from stockade.core.problem import Problem
-from stockade.core.spool import Spool
 from stockade.core.threats import Linf
 
 Shape = tuple[int, ...]
-_MOST_BYTES = 2**30  # of a poisoned set that is held in memory
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -248,16 +246,13 @@ def poison(
 def rewritten(images: Images, change: Callable[[Tensor, Tensor], Tensor], device: torch.device) -> Images:
     """A changed copy. `change` takes consecutive images and their positions. 8-bit images stay 8-bit."""
     dtype = images.store.dtype
-    fits = len(images) * math.prod(images.shape) * dtype.itemsize <= _MOST_BYTES
-    store, start = torch.empty(len(images), *images.shape, dtype=dtype) if fits else Spool(images.shape, dtype), 0
-    for chunk in images.chunks():
-        pixels = change(chunk.pixels(device), torch.arange(start, start + len(chunk)))
-        pixels = (pixels * 255).round().byte() if dtype == torch.uint8 else pixels
-        if isinstance(store, Spool):
-            store.extend(pixels)
-        else:
-            store[start : start + len(chunk)] = pixels
-        start += len(chunk)
+
+    def changed(chunk: Images) -> Tensor:
+        pixels = change(chunk.pixels(device), chunk.indices)
+        return (pixels * 255).round().byte() if dtype == torch.uint8 else pixels
+
+    chunks = replace(images, indices=torch.arange(len(images))).chunks()
+    store = collected(map(changed, chunks), (len(images), *images.shape), dtype)
     return replace(images, store=store, rows=torch.arange(len(images)))
 
 

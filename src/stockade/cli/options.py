@@ -79,6 +79,29 @@ class RecipeOptions:
     "Random shifts and mirroring. By default on for colour images."
 
 
+@Parameter(name="*", group=Group("Clients", sort_key=0))
+@dataclass(kw_only=True)
+class FederationOptions:
+    clients: int = 20
+    "How many there are."
+    dirichlet: float | None = None
+    "Divide each class unevenly, with this alpha, as in 0.5. By default the split is even."
+    fraction: float = 1
+    "The share that is drawn for each round."
+    rounds: int = 30
+    "How many are run."
+    attackers: float = 0.2
+    "The share that carries out --attack."
+    target: str = "0"
+    "The class that their trigger leads to, by name or index."
+    epochs: int | None = None
+    "A client's passes over its images in a round: 1."
+    batch_size: int | None = None
+    "Images in one of its steps: 64."
+    rate: float | None = None
+    "Its learning rate: 0.1, or a tenth of that for a trained model."
+
+
 @Parameter(name="*", group=Group("Run", sort_key=4))
 @dataclass(kw_only=True)
 class RunOptions:

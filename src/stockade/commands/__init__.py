@@ -4,7 +4,9 @@ from stockade.commands.auditing import attack, audit
 from stockade.commands.certification import certify
 from stockade.commands.comparison import compare
 from stockade.commands.demonstration import demo
+from stockade.commands.federating import federate
 from stockade.commands.guarding import guard
+from stockade.commands.leaking import leak
 from stockade.commands.listing import methods
 from stockade.commands.planting import plant
 from stockade.commands.repairing import repair
@@ -24,7 +26,9 @@ __all__ = [
     "certify",
     "compare",
     "demo",
+    "federate",
     "guard",
+    "leak",
     "load",
     "methods",
     "plant",

@@ -4,7 +4,12 @@ import torch
 
 from stockade.core.images import Images
 
+AUDITED = 1000  # held-out images in the closing audit, at most
 OVERLAP = "are also among the audited ones"
+
+
+def held_out_count(images: Images, most: int = AUDITED) -> int:
+    return max(min(len(images) // 10, most), 1)
 
 
 def split(images: Images, count: int, seed: int) -> tuple[Images, Images]:

@@ -15,7 +15,7 @@ from stockade.backdoors.poisons import Poison
 from stockade.backdoors.suspect import correct
 from stockade.backdoors.trigger import successes
 from stockade.commands.encoder_planting import plant_in_encoder
-from stockade.commands.holding_out import split, without_copies
+from stockade.commands.holding_out import held_out_count, split, without_copies
 from stockade.commands.inputs import (
     ModelName,
     Naming,
@@ -140,7 +140,7 @@ def _plant_backdoor(
         images, more, _ = without_copies(images, held_out, "training", most=1)
         notes += more
     elif model is not None:
-        images, held_out = split(images, max(min(len(images) // 10, _HELD_OUT), 1), seed)
+        images, held_out = split(images, held_out_count(images, _HELD_OUT), seed)
     knows = opened is not None and not opened.doubts
 
     @functools.cache

@@ -12,6 +12,12 @@ from stockade.core.images import Images
 from stockade.core.model import Model
 
 EPOCHS = 10
+QUICK_RECIPE = {"epochs": EPOCHS, "schedule": "triangle", "batch_size": 64, "rate": 0.05, "augment": False}
+
+
+def unread_images(shape: tuple[int, ...]) -> Images:
+    """For a closing audit that nobody reads: two that cannot be among the training images."""
+    return Images.of(torch.rand(2, *shape, generator=torch.Generator()), torch.zeros(2, dtype=torch.long))
 
 
 def train_quickly(
@@ -25,8 +31,7 @@ def train_quickly(
 ) -> Model:
     """By default without augmentation, which slows the learning of a trigger."""
     options: dict[str, Any] = {key: (naming or {}).get(key) for key in ("weights", "mean", "std", "logits")}
-    options |= {"epochs": epochs or EPOCHS, "schedule": "triangle", "batch_size": 64, "rate": 0.05, "augment": augment}
-    # Nobody reads its audit, so that gets two images that cannot be among the others.
-    unread = Images.of(torch.rand(2, *images.shape, generator=torch.Generator()), torch.zeros(2, dtype=torch.long))
+    options |= QUICK_RECIPE | {"epochs": epochs or EPOCHS, "augment": augment}
+    unread = unread_images(images.shape)
     with warnings.catch_warnings(action="ignore", category=StockadeWarning):
         return train(name, images, test_data=unread, seed=seed, device=device, **options).model.to(device)

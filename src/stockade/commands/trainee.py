@@ -32,7 +32,10 @@ class Trainee:
     notes: tuple[str, ...] = ()
 
 
-def open_trainee(name: ModelName, data: object, naming: Naming, seed: int, device: torch.device) -> Trainee:
+def open_trainee(
+    name: ModelName, data: object, naming: Naming, seed: int, device: torch.device, blind: bool = False
+) -> Trainee:
+    """If `blind`, no choice depends on what the images show."""
     if is_untrained(name, naming):
         images = open_labelled(data, naming, seed, None)
         return Trainee(fresh_model(name, images, naming, device), images, class_count(images))
@@ -44,7 +47,7 @@ def open_trainee(name: ModelName, data: object, naming: Naming, seed: int, devic
     known = model.card.class_names
     numbered = known is not None and are_other_numbers(known)
     images = open_labelled(data, naming, seed, model.card if numbered else replace(model.card, class_names=None))
-    probe = images[:8].pixels(device)
+    probe = torch.rand(8, *images.shape, device=device) if blind else images[:8].pixels(device)
     classes, own = max(count_outputs(model, probe), 2), class_count(images)
 
     matches = match_names(images.class_names, known) if images.class_names and known else []
@@ -52,7 +55,8 @@ def open_trainee(name: ModelName, data: object, naming: Naming, seed: int, devic
     if by_name and images.labels is not None:
         images = replace(images, labels=torch.tensor(matches)[images.labels, 0], class_names=known)
     unnamed = images.class_names is None
-    knows = (by_name or own == classes or (unnamed and own < classes)) and knows_the_task(model, images, device)
+    fitting = by_name or own == classes or (unnamed and own < classes)
+    knows = fitting and not blind and knows_the_task(model, images, device)
     notes = [*model.card.notes]
     if by_name or knows or (own == classes and not matches):
         images = replace(images, class_names=images.class_names or known)
@@ -72,7 +76,9 @@ def open_trainee(name: ModelName, data: object, naming: Naming, seed: int, devic
     return Trainee(describing(model, images), images, classes, pretrained, knows, tuple(notes))
 
 
-def open_encoder_trainee(name: ModelName, data: object, naming: Naming, seed: int, device: torch.device) -> Trainee:
+def open_encoder_trainee(
+    name: ModelName, data: object, naming: Naming, seed: int, device: torch.device, blind: bool = False
+) -> Trainee:
     """The images need no labels, and any that they have are their own affair."""
     if is_untrained(name, naming):
         images = open_images(data, naming, seed, None)
@@ -80,10 +86,21 @@ def open_encoder_trainee(name: ModelName, data: object, naming: Naming, seed: in
     else:
         model = _own_copy(name, naming, device)
         images = open_images(data, naming, seed, replace(model.card, class_names=None))
-    encoder, notes = as_encoder(model, images[:2].pixels(device))
+    encoder, notes = as_encoder(
+        model, torch.rand(2, *images.shape, device=device) if blind else images[:2].pixels(device)
+    )
     classes = 0 if images.labels is None else int(images.labels.max()) + 1
     pretrained = _is_pretrained(model, naming)
     return Trainee(describing(encoder, images), images, classes, pretrained, notes=(*model.card.notes, *notes))
+
+
+def open_headless_trainee(
+    name: ModelName, data: object, naming: Naming, seed: int, device: torch.device, blind: bool = False
+) -> Trainee:
+    """An encoder, and labelled images for its new head."""
+    trainee = open_encoder_trainee(name, data, naming, seed, device, blind)
+    require(trainee.classes, "A head needs labels. Give a folder of class folders, a CSV, or (images, labels).")
+    return replace(trainee, classes=class_count(trainee.images))
 
 
 def is_untrained(name: object, naming: Naming) -> bool:

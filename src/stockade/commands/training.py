@@ -13,7 +13,15 @@ import torch
 
 from stockade.backdoors.encoders.simclr import SimClr
 from stockade.commands.auditing import audit
-from stockade.commands.holding_out import OVERLAP, shuffled, split, split_by_content, without_copies
+from stockade.commands.holding_out import (
+    AUDITED,
+    OVERLAP,
+    held_out_count,
+    shuffled,
+    split,
+    split_by_content,
+    without_copies,
+)
 from stockade.commands.inputs import (
     ModelName,
     Naming,
@@ -26,9 +34,10 @@ from stockade.commands.inputs import (
     open_labelled,
 )
 from stockade.commands.pretraining import pretrain
+from stockade.commands.private_training import train_privately
 from stockade.commands.resuming import claim, identity_of, open_store
 from stockade.commands.teachers import ready, starts_as
-from stockade.commands.trainee import Trainee, class_count, fresh_model, open_encoder_trainee, open_trainee
+from stockade.commands.trainee import Trainee, fresh_model, open_headless_trainee, open_trainee
 from stockade.commands.training_findings import doubts_about, how_trained, note_on_sifting, notes_on
 from stockade.core import catalogue
 from stockade.core.borrowing import choose_device, isolated, reseed
@@ -42,6 +51,7 @@ from stockade.files.data import read_images
 from stockade.files.folder import save_model
 from stockade.files.models import load
 from stockade.files.normalisation import PerChannel
+from stockade.privacy.guarantee import Private
 from stockade.reports.robustness import percent
 from stockade.reports.training import TrainReport
 from stockade.training.addons.mixing import GaussianNoise
@@ -51,8 +61,6 @@ from stockade.training.job import choose_network, run_job
 from stockade.training.recipe import Recipe
 from stockade.training.roles import Objective
 from stockade.training.validation import EarlyStopping, Validation
-
-_AUDITED = 1000  # held-out images in the closing audit, at most
 
 
 def train(
@@ -91,6 +99,7 @@ def train(
         method: An objective, by id or as an object. The default is "auto-at" if there is a threat, or else "standard".
             With a teacher and a model they are "rslad" and "knowledge-distillation"; with a teacher alone,
             "feature-map-distillation". "simclr" needs no labels, and gives an encoder.
+            "dp-sgd:epsilon=3" trains with differential privacy, and then only `test_data` is measured on.
         addons: Add-ons and model edits, such as "awp" or "smooth-at".
         test_data: Images for the closing audit. Without them a seeded tenth of `data` is held out, up to 1,000.
         extra_data: Further images, labelled or not, for self-training.
@@ -131,6 +140,12 @@ def train(
             require(threat is None and test_data is None, "An encoder is not audited. Leave out --eps and --test-data.")
             network_name = "resnet8" if model is None else model
             report = pretrain(network_name, data, naming, combination, changes, minutes, store, resume, seed, device)
+            return report.conclude(started, out, force=True)
+        if isinstance(objective, Private):
+            require(minutes is None, f"{name} sets its noise for a number of steps. Give --epochs, not --minutes.")
+            report = train_privately(
+                model, data, test_data, threat, naming, combination, changes, store, resume, seed, device
+            )
             return report.conclude(started, out, force=True)
         opened = [load(name, **completing) for name in teachers]
         if combination.teacher == "features" and starts_as(model, opened[0], naming):
@@ -222,9 +237,7 @@ def _open(
     if not getattr(objective, "takes_encoder", False):
         return open_trainee("small-cnn" if model is None else model, data, naming, seed, device)
     require(model is not None, f"{catalogue.id_of(objective)} needs an encoder. Give --model.")
-    trainee = open_encoder_trainee(model or "", data, naming, seed, device)
-    require(trainee.classes, "A head needs labels. Give a folder of class folders, a CSV, or (images, labels).")
-    return replace(trainee, classes=class_count(trainee.images), pretrained=False)  # the head is new
+    return replace(open_headless_trainee(model or "", data, naming, seed, device), pretrained=False)  # the head is new
 
 
 def _hold_out(
@@ -233,17 +246,17 @@ def _hold_out(
     """The images to learn from and those to audit, then notes and warnings."""
     images, by_content = trainee.images, getattr(objective, "by_content", False)
     if test_data is not None:
-        held_out = open_labelled(test_data, {"limit": _AUDITED}, seed, trainee.model.card, trainee.classes)
+        held_out = open_labelled(test_data, {"limit": AUDITED}, seed, trainee.model.card, trainee.classes)
     elif by_content:
         images, held_out = split_by_content(images)
         held_out = shuffled(held_out, seed)  # only the first are audited, and files come class by class
         require(images and held_out, "There are too few images to hold some out. Give --test-data.")
     else:
-        images, held_out = split(images, max(min(len(images) // 10, _AUDITED), 1), seed)
+        images, held_out = split(images, held_out_count(images), seed)
     images, notes, doubts = without_copies(images, held_out, "training", most=0 if by_content else 0.1)
     if by_content and trainee.pretrained:
         doubts.append("The members share their starting weights. The proof holds only if those never saw this data.")
-    return images, held_out[:_AUDITED], notes, doubts
+    return images, held_out[:AUDITED], notes, doubts
 
 
 def _plan(

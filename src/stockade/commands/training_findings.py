@@ -26,6 +26,8 @@ def how_trained(combination: Combination, course: Course, threat: Threat | None)
         | {"epochs": round(course.batches * course.replays / course.batches_per_epoch, 2)},
         "batches": course.batches,
         "training_images": len(course.images),
+        "validation_images": len(course.validation.images) if course.validation else 0,
+        "pretrained": course.pretrained,
         "seed": course.seed,
     }
 

@@ -151,3 +151,15 @@ def borrowed(module: Module, device: torch.device) -> Iterator[Module]:
                 setattr(layer, name, buffer)
             if not torch.equal(buffer, values):
                 buffer.data = values
+
+
+def afresh(model: Module) -> Module:
+    """With nothing left of its weights."""
+    for layer in model.modules():
+        resettable: Any = layer
+        if hasattr(layer, "reset_parameters"):
+            resettable.reset_parameters()
+        else:  # such as a transformer's positions, or a layer's scale
+            for weight in layer.parameters(recurse=False):
+                nn.init.trunc_normal_(weight, std=0.02)
+    return model

@@ -70,6 +70,11 @@ CATALOGUE = {
     "abl": ("objective", "training.objectives.sifting.Abl"),
     "epic": ("objective", "training.objectives.sifting.Epic"),
     "dpa": ("objective", "training.objectives.dpa.Dpa"),
+    "dp-sgd": ("private-objective", "privacy.dp_sgd.DpSgd"),
+    "output-perturbation": ("private-objective", "privacy.convex.OutputPerturbation"),
+    "objective-perturbation": ("private-objective", "privacy.convex.ObjectivePerturbation"),
+    "convex-dp-sgd": ("private-objective", "privacy.convex.ConvexDpSgd"),
+    "group-norm": ("model-edit", "privacy.norms.GroupNorm"),
     "class-mask": ("training-addon", "training.objectives.feature_distillation.ClassMask"),
     "self-training": ("training-addon", "training.addons.extra_data.SelfTraining"),
     "generated-data": ("training-addon", "training.addons.extra_data.GeneratedData"),
@@ -168,9 +173,24 @@ CATALOGUE = {
     "decree": ("encoder-scanner", "backdoors.encoders.scanners.Decree"),
     "encoder-repair": ("encoder-repair", "backdoors.encoders.repairs.EncoderRepair"),
     "encoder-distillation": ("encoder-repair", "backdoors.encoders.repairs.EncoderDistillation"),
+    "loss-membership": ("leak-test", "privacy.membership.LossMembership"),
+    "lira": ("leak-test", "privacy.membership.Lira"),
+    "canary-audit": ("leak-test", "privacy.canaries.CanaryAudit"),
+    "auto-aggregate": ("aggregator", "federated.default.AutoAggregate"),
+    "fedavg": ("aggregator", "federated.averages.FedAvg"),
+    "norm-clipping": ("aggregator", "federated.averages.NormClipping"),
+    "krum": ("aggregator", "federated.averages.Krum"),
+    "coordinate-median": ("aggregator", "federated.averages.CoordinateMedian"),
+    "trimmed-mean": ("aggregator", "federated.averages.TrimmedMean"),
+    "foolsgold": ("aggregator", "federated.histories.FoolsGold"),
+    "auror": ("aggregator", "federated.histories.Auror"),
+    "spectral-anomaly": ("aggregator", "federated.anomaly.SpectralAnomaly"),
+    "baffle": ("round-gate", "federated.baffle.Baffle"),
+    "sybil-backdoor": ("client-attack", "federated.attacks.SybilBackdoor"),
+    "model-replacement": ("client-attack", "federated.attacks.ModelReplacement"),
 }
 
-_GIVEN_WITH = ("attack-addon", "report-addon", "training-addon", "model-edit")
+_GIVEN_WITH = ("attack-addon", "report-addon", "training-addon", "model-edit", "round-gate")
 
 Role = TypeVar("Role")
 
@@ -265,7 +285,7 @@ def _listed(name: str, role: str) -> type:
         return method_class(name)
     if name in CATALOGUE:
         its_role = CATALOGUE[name][0]
-        flag = "--with" if its_role in _GIVEN_WITH else "--method"
+        flag = "--with" if its_role in _GIVEN_WITH else "--attack" if its_role == "client-attack" else "--method"
         problem = f"{name} has the role {its_role}, not {role}, and is given as {flag} {name}."
     else:
         guesses = difflib.get_close_matches(name, ids(role), n=1)

@@ -2,13 +2,28 @@
 
 import hashlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from stockade.core.spool import Spool
+
+_MOST_BYTES = 2**30  # of images that we make, and hold in memory
+
+
+def collected(chunks: Iterable[Tensor], shape: tuple[int, ...], dtype: torch.dtype) -> Tensor | Spool:
+    """The chunks joined into this shape: in memory or, if that is large, on disk."""
+    fits = math.prod(shape) * dtype.itemsize <= _MOST_BYTES
+    store, start = torch.empty(shape, dtype=dtype) if fits else Spool(shape[1:], dtype), 0
+    for chunk in chunks:
+        if isinstance(store, Spool):
+            store.extend(chunk)
+        else:
+            store[start : start + len(chunk)] = chunk
+        start += len(chunk)
+    return store
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -74,3 +89,13 @@ class Images:
         if self.labels is not None:
             digest.update(self.labels.contiguous().numpy().data)
         return digest.hexdigest()
+
+
+def joined(first: Images, second: Images) -> Images:
+    """A copy of both labelled sets, one after the other."""
+    assert first.labels is not None
+    assert second.labels is not None
+    whole = first.store.dtype == second.store.dtype == torch.uint8
+    chunks = (one.store[one.rows] if whole else one.pixels() for some in (first, second) for one in some.chunks())
+    store = collected(chunks, (len(first) + len(second), *first.shape), torch.uint8 if whole else torch.float32)
+    return Images.of(store, torch.cat([first.labels, second.labels]))

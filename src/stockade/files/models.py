@@ -153,7 +153,7 @@ def _open_built_in(name: str, weights: _Weights | None, task: Task | None) -> Mo
     architecture = {"source": "stockade", "name": name}
     if weights is not None:
         network = _restore(architecture, weights.checkpoint)
-        channels = next(network.parameters()).shape[1]
+        channels = next((weight.shape[1] for weight in network.parameters() if weight.ndim == 4), None)
         return _with_weights(network, Card(architecture=architecture, channels=channels), weights)
     if task is None:
         raise InputError(

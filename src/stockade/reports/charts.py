@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 from typing import Any
 
 import torch
@@ -120,3 +121,26 @@ def comparison_chart(rows: list[dict[str, Any]]) -> str:
     accuracy.grid(color="#e3e6ea")
     figure.legend(frameon=False, loc="outside upper center", ncols=3)
     return _svg(accuracy)
+
+
+def leak_chart(report: Any) -> str:
+    axes, least = _axes("Others accused (false-positive rate)", "Members found"), 1 / report.others
+    axes.plot(*report.roc, color=_COLOURS[1], label="This test")
+    rates = torch.logspace(math.log10(least), 0, 100, dtype=torch.float64)
+    axes.plot(rates, rates, ":", color="#59636e", label="Chance")
+    if report.claimed_epsilon is not None:
+        most = (math.exp(min(report.claimed_epsilon, 50)) * rates + report.delta).clamp(max=1)
+        axes.plot(rates, most, "--", color=_COLOURS[0], label="The most that epsilon allows")
+    axes.set(xscale="log", yscale="log", xlim=(least, 1), ylim=(least, 1.1))
+    axes.figure.legend(frameon=False, loc="outside upper center", ncols=3)
+    return _svg(axes)
+
+
+def rounds_chart(rounds: list[dict[str, Any]]) -> str:
+    axes = _axes("Round", "Share of the test images (%)")
+    epochs = [{"epoch": one["round"]} | {key: one[key] for key in one if one[key] is not None} for one in rounds]
+    _plot(axes, epochs, "accuracy", 100, color=_COLOURS[0], label="Accuracy")
+    _plot(axes, epochs, "attack_success", 100, color=_COLOURS[1], label="Attack success")
+    axes.set(ylim=(0, 100))
+    axes.figure.legend(frameon=False, loc="outside upper center", ncols=2)
+    return _svg(axes)

@@ -23,6 +23,9 @@ class TrainReport(Report):
     stopped: str | None
     set_aside: list[int] | None  # by a method for doubtful data; indices into the whole input
     overlaps: bool = False  # whether audited images were among those learned from
+    epsilon: float | None = None  # under differential privacy
+    delta: float | None = None
+    privacy: dict[str, Any] | None = None  # the whole guarantee, and how it was reached
     audit: RobustnessReport | None = None  # on held-out images; at eps 0 where there was no threat. An encoder has none
     model: Model = field(metadata=NOT_JSON)
     save_model: Callable[[Model, Path], None] = field(metadata=NOT_JSON)

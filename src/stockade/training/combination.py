@@ -58,7 +58,7 @@ class Combination:
 
     @classmethod
     def of(cls, method: object, addons: Sequence[object], *, extra_data: bool, teachers: int) -> "Combination":
-        objective = catalogue.resolve(method, "objective or encoder-objective", Objective)
+        objective = catalogue.resolve(method, "objective or encoder-objective or private-objective", Objective)
         parts = resolve_parts(addons)
         for part in parts:
             require(isinstance(part, Addon | ModelEdit), f"{part!r} is no add-on. Give an id, or subclass Addon.")

@@ -50,7 +50,7 @@ def run_job(
     reseed(course.seed_for("edits"), course.device)
     probe = course.images[:2].pixels(course.device)
     _edit(model, method, course)
-    with _giving_logits(model, course):
+    with giving_logits(model, course):
         if hasattr(course.objective, "check"):
             course.objective.check(model, probe)
         plan = store.once("speed", lambda: (asdict(_tune(model, course)), torch.get_num_threads()))
@@ -127,7 +127,7 @@ def with_logits(model: Model, probe: Tensor, readout: Readout | None = None) -> 
 
 
 @contextmanager
-def _giving_logits(model: Model, course: Course) -> Iterator[None]:
+def giving_logits(model: Model, course: Course) -> Iterator[None]:
     own: Any = model.edits
     model.edits = with_logits(model, course.images[:8].pixels(course.device)).edits
     try:

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from torch import Tensor, nn
 
 from stockade.core.errors import InputError, require
+from stockade.zoo.plain import SCATTERED, Perceptron, ScatterNet
 from stockade.zoo.resnets import CifarResNet, PreActResNet
 from stockade.zoo.small_cnn import SmallCNN, size_fitting
 
@@ -26,6 +27,9 @@ NAMES = (
     "preact-resnet18",
     "wrn-16-4",
     "wrn-28-10",
+    "linear",
+    "mlp",
+    "scatter-net",
 )
 """Every fixed name, with examples of the families `small-cnn-WIDTH`, `silu-cnn-WIDTH` and `wrn-DEPTH-WIDTH`."""
 
@@ -51,6 +55,10 @@ def build(name: str, *, channels: int, size: tuple[int, int], classes: int) -> n
         return PreActResNet(channels, classes, 16, (16 * width, 32 * width, 64 * width), blocks=(depth - 4) // 6)
     if name == "preact-resnet18":
         return PreActResNet(channels, classes, 64, (64, 128, 256, 512), blocks=2)
+    if name == "scatter-net":
+        return ScatterNet(channels, classes)
+    if name in ("linear", "mlp"):
+        return Perceptron(channels * size[0] * size[1], classes, hidden=128 * (name == "mlp"))
     if name in NAMES:
         return CifarResNet(channels, classes, blocks=(int(name.removeprefix("resnet")) - 2) // 6)
     raise InputError(f"{name!r} is not a built-in architecture. Choose from: {', '.join(NAMES)}.")
@@ -60,6 +68,9 @@ def build_fitting(name: str, state: Mapping[str, Tensor]) -> nn.Module:
     """A fresh network with the channels, size and classes that `state` was made for, as far as it tells."""
     stem = next((state[key] for key in ("features.0.weight", "stem.0.weight", "stem.weight") if key in state), None)
     head = state.get("head.weight")
+    if name in ("linear", "mlp", "scatter-net") and head is not None and head.ndim == 2:
+        inputs = state.get("hidden.0.weight", head).shape[-1] // (SCATTERED if name == "scatter-net" else 1)
+        return build(name, channels=max(inputs, 1), size=(1, 1), classes=len(head))
     if stem is None or head is None or (stem.ndim, head.ndim) != (4, 2):
         raise InputError(
             f"These are not weights of stockade's built-in {name}. If other code trained them, name the class that "

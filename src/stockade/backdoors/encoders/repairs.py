@@ -1,7 +1,6 @@
 """Repairs for encoders. They need no labels, and any head must be fitted again afterwards."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +15,7 @@ from stockade.backdoors.repairs.default import varied
 from stockade.backdoors.repairs.retraining import attended_layers, attention
 from stockade.backdoors.suspect import Suspect
 from stockade.backdoors.trigger import Trigger
+from stockade.core.borrowing import afresh
 from stockade.core.classifier import Classifier
 from stockade.core.errors import require, require_positive
 from stockade.core.features import capturing
@@ -128,7 +128,7 @@ class EncoderDistillation:
         teacher = contrasted(patient.copy(), self.teacher_epochs).eval()
         if not self.epochs:
             return teacher
-        student = contrasted(_afresh(patient.copy()), self.student_epochs)
+        student = contrasted(afresh(patient.copy()), self.student_epochs)
         patient.speed.lay_out(teacher)
         prepared = {"teacher": teacher, "layers": attended_layers(patient)}
         return patient.train(student, self, replace(recipe, epochs=self.epochs), prepared=prepared)
@@ -145,15 +145,3 @@ class EncoderDistillation:
         for mine, theirs in zip(found, wanted, strict=True):
             loss = loss + self.beta * F.mse_loss(attention(mine), attention(theirs))
         return loss
-
-
-def _afresh(model: Model) -> Model:
-    """Nothing of the old weights may be left, or the backdoor could be too."""
-    for layer in model.modules():
-        resettable: Any = layer
-        if hasattr(layer, "reset_parameters"):
-            resettable.reset_parameters()
-        else:  # such as a transformer's positions, or a layer's scale
-            for weight in layer.parameters(recurse=False):
-                nn.init.trunc_normal_(weight, std=0.02)
-    return model

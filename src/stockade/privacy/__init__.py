@@ -1,0 +1,1 @@
+"""Differentially private training, and measuring what a model gives away."""
