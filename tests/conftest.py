@@ -14,9 +14,10 @@ torch.set_num_threads(1)
 
 @pytest.fixture(autouse=True)
 def same_draws(monkeypatch):
-    """Guards draw from the operating system, which would make tests differ from run to run."""
+    """Guards and private training draw from the operating system, which would make tests differ from run to run."""
     source = random.Random(0)
     monkeypatch.setattr("stockade.core.guarded.secrets", SimpleNamespace(randbits=source.getrandbits))
+    monkeypatch.setattr("stockade.privacy.secret.os", SimpleNamespace(urandom=random.Random(0).randbytes))
 
     def repeatably(work):
         source.seed(1)

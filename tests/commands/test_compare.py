@@ -131,5 +131,5 @@ def test_the_examples_have_every_method(size):
     runs = [run for file in files for run in read_experiment(file, [folder.parent / "reference/nets.py"]).runs]
     named = {text.partition(":")[0] for run in runs for text in (run["method"], *run.get("with", ()))}
     roles = ("objective", "training-addon", "model-edit")
-    named |= {"trimmed-loss", "abl", "epic", "dpa"}  # they are for poisoned data
+    named |= {"trimmed-loss", "abl", "epic", "dpa", "group-norm"}  # they are for poisoned or private data
     assert named | {"gaussian-noise"} == {entry["id"] for entry in stockade.methods() if entry["role"] in roles}

@@ -95,3 +95,10 @@ def test_the_command_line_speaks_once(tmp_path):
     )
     assert output.count("The model gets") == 1
     assert json.loads((tmp_path / "report.json").read_text())["settings"]["processes"] == 2
+
+
+def test_private_ranks_sample_their_own_images_and_add_the_noise_once(results):
+    (*first, own), (*second, other) = (result["private"] for result in results)
+    assert first == second
+    assert first[::2] == pytest.approx([1, 6], rel=0.01)
+    assert (own, other) == ([[71, 1 / 3]] * 6, [[70, 1 / 3]] * 6)

@@ -13,6 +13,7 @@ from toys import linear_task, small_cnn
 import stockade
 from stockade.core.model import Model
 from stockade.core.ranks import current_ranks
+from stockade.privacy import secret
 from stockade.training import loop
 from stockade.training.learner import Learner
 from stockade.training.roles import Addon
@@ -61,6 +62,15 @@ ranks, model, (pixels, labels) = (
 mine = slice(ranks.rank, None, 2)
 Learner(model, course_of((pixels, labels), ranks=ranks)).step(batch_of(pixels[mine], labels[mine], stockade.Linf(0)))
 results["one step"] = model[0].bias.tolist()
+
+gradients, draws, update, sample = [], [], Learner.update, secret.poisson_sample
+secret.poisson_sample = lambda count, rate: draws.append([count, rate]) or sample(count, 0)
+Learner.update = lambda learner: (
+    setattr(learner.optimiser, "step", lambda: gradients.append(learner.weights[0].grad.clone())) or update(learner)
+)
+report = stockade.train("mlp", data, method="dp-sgd:epsilon=40", epochs=2, batch_size=47)
+noise = torch.stack(gradients).std().item() * 47 / report.privacy["noise_multiplier"]
+results["private"] = [noise, gradients[0].sum().item(), report.privacy["steps"], draws]
 
 model, *data = linear_task(count=97)
 report = stockade.audit(model, data, [stockade.Linf(0.01), stockade.Linf(0.02)], out=folder / "audit")

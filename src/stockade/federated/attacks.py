@@ -53,15 +53,15 @@ class Attack(Standard):
         return replace(batch, labels=crafted[1]).cross_entropy(model(crafted[0])).mean()
 
     def step(self, learner: Learner, batch: Batch) -> Tensor:
-        if (reach := batch.prepared["reach"]) is None:
-            return learner.learn(batch, self.craft(learner.model, batch))
-        if not learner.updates:
-            batch.memory["start"] = nn.utils.parameters_to_vector(learner.weights).detach()
-        loss, start = learner.learn(batch, self.craft(learner.model, batch)), batch.memory["start"]
-        moved = nn.utils.parameters_to_vector(learner.weights).detach() - start
-        nn.utils.vector_to_parameters(
-            start + moved * (reach / moved.norm()).nan_to_num(1).clamp(max=1), learner.weights
-        )
+        memory, reach = batch.memory, batch.prepared["reach"]
+        if reach is not None and not learner.updates:
+            memory.update({f"start.{at}": weight.detach().clone() for at, weight in enumerate(learner.weights)})
+        loss = learner.learn(batch, self.craft(learner.model, batch))
+        if reach is not None:
+            pairs = [(weight.data, memory[f"start.{at}"]) for at, weight in enumerate(learner.weights)]
+            distance = torch.stack([weight.dist(start) for weight, start in pairs]).norm().item()
+            for weight, start in pairs if distance > reach else ():
+                weight.lerp_(start, 1 - reach / distance)
         return loss
 
 
@@ -95,8 +95,7 @@ class ModelReplacement(Attack):
     honest clients' median norm. Bagdasaryan, Veit, Hua, Estrin and Shmatikov 2020.
     """
 
-    share: float = 20 / 64
-    epochs: int | None = 6
+    epochs: int | None = 2  # the paper takes 6
     every: bool = False
     bound: float | None = None
 

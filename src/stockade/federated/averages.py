@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from stockade.core.errors import require, require_positive
-from stockade.federated.roles import Decision, Round, mean_of, median
+from stockade.federated.roles import Decision, Round, mean_of, median, trimmed
 
 
 def clipped(round: Round, bound: float) -> Tensor:
@@ -100,4 +100,4 @@ class TrimmedMean:
 
     def aggregate(self, round: Round) -> Decision:
         cut = math.floor(self.beta * len(round) + 1e-9) if self.attackers is None else self.attackers
-        return Decision(round.updates.sort(0).values[cut : len(round) - cut].mean(0))
+        return Decision(trimmed(round.updates, cut))

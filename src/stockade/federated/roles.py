@@ -52,5 +52,10 @@ def mean_of(updates: Tensor, weights: Tensor, scores: Tensor | None = None) -> D
 
 def median(values: Tensor) -> Tensor:
     """Over the rows. torch's own takes the lower of two middle values, which would bias every round."""
-    ranked = values.sort(0).values
-    return ranked[(len(values) - 1) // 2] / 2 + ranked[len(values) // 2] / 2
+    return trimmed(values, (len(values) - 1) // 2)
+
+
+def trimmed(values: Tensor, cut: int) -> Tensor:
+    """The mean over the rows, without so many at either end. In blocks, since sorting takes three times the memory."""
+    blocks = values.reshape(len(values), -1).split(2**16, 1)
+    return torch.cat([one.sort(0).values[cut : len(one) - cut].mean(0) for one in blocks]).view(values.shape[1:])

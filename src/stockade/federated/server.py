@@ -1,8 +1,6 @@
 """The server's side of a round. The simulator and the Flower strategy both use it."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
@@ -101,5 +99,5 @@ class Server:
             value = reply.weights[name]
             if not (isinstance(value, Tensor) and value.is_floating_point()) or value.shape != self.weights[name].shape:
                 return "wrong shapes or types"
-        counted = isinstance(reply.images, Real) and math.isfinite(count := float(reply.images)) and 0 < count < 2**53
+        counted = isinstance(reply.images, int | float) and 0 < reply.images < 2**53
         return None if counted else "no count of its images"

@@ -71,7 +71,7 @@ class CanaryAudit:
 
 
 def _image_scores(inquiry: Inquiry, objective: Any, coins: Tensor) -> Tensor:
-    """How much likelier each wrong label is than under the given model, which saw no canary."""
+    """How likely each wrong label has become."""
     canaries = inquiry.others[: len(coins)]
     require(
         len(canaries) == len(coins), f"There are only {len(canaries):,} test images. Give canaries={len(canaries)}."
@@ -80,7 +80,7 @@ def _image_scores(inquiry: Inquiry, objective: Any, coins: Tensor) -> Tensor:
     wrong = (canaries.labels + torch.randint(1, inquiry.classes, coins.shape)) % inquiry.classes
     canaries = replace(canaries, labels=wrong)
     model = inquiry.retrain(joined(inquiry.members, canaries[coins]), objective).model
-    return inquiry.margins(model, canaries) - inquiry.margins(inquiry.model, canaries)
+    return inquiry.margins(model, canaries)
 
 
 def _gradient_scores(inquiry: Inquiry, objective: DpSgd, coins: Tensor) -> Tensor:

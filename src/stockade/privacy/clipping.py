@@ -9,6 +9,7 @@ from typing import Literal
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from stockade.core.borrowing import copy_of
 from stockade.core.errors import require
@@ -81,7 +82,8 @@ class Clipper:
 
         if self.way == "vmap":
             detached = {name: weight.detach() for name, weight in named.items()}
-            found = torch.vmap(torch.func.grad(loss_of), (None, 0, 0))(detached, records, labels).values()
+            with sdpa_kernel(SDPBackend.MATH):  # the fused forms of attention have no rule for vmap
+                found = torch.vmap(torch.func.grad(loss_of), (None, 0, 0))(detached, records, labels).values()
             return {id(weight): Rows(rows) for weight, rows in zip(weights, found, strict=True)}
         single = torch.autograd.grad(loss_of(named, records[0], labels[0]), weights, materialize_grads=True)
         return {id(weight): Rows(one[None]) for weight, one in zip(weights, single, strict=True)}
