@@ -103,6 +103,7 @@ def test_one_replacement_takes_under_fedavg_and_not_under_the_median():
 @pytest.mark.parametrize("dirichlet", [None, 0.5])
 def test_the_default_stops_a_backdoor_that_fedavg_takes(dirichlet):
     options = {"attack": "sybil-backdoor:trigger=blend,epochs=4", "dirichlet": dirichlet, "target": 8, "clients": 15}
+    options |= {"mean": None, "std": None}
     plain, robust = federate(method="fedavg", **options), federate(**options)
     assert robust.highest_late_success < 0.15 < 0.7 < plain.attack_success
     assert robust.accuracy > plain.accuracy - 0.05
