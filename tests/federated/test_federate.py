@@ -122,7 +122,7 @@ def test_every_aggregator_runs_and_saves_its_model(name, tmp_path):
 def test_baffle_votes_a_replacement_down_from_the_command_line(tmp_path):
     write_set(tmp_path / "data.npz", TRAIN[:1600])
     words = "federate --model linear --method fedavg --with baffle:history=8,validators=5,quorum=3 --clients 5"
-    words += " --rounds 24 --rate 0.02 --attack model-replacement:trigger=none,source=1,epochs=6"
+    words += " --rounds 23 --rate 0.02 --attack model-replacement:trigger=none,source=1,epochs=6"
     assert main([*words.split(), "--data", str(tmp_path / "data.npz"), "--out", str(tmp_path / "out")]) == 0
     report = json.loads((tmp_path / "out/report.json").read_text())
     outcomes = [one["outcome"] for one in report["rounds"]]

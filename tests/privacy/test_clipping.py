@@ -63,6 +63,12 @@ class Mixing(nn.Module):
         return features + self.gate(inner * inner.mean(0))
 
 
+class Calling(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.forward = function
+
+
 LAYERS = {
     "strided": (lambda: nn.Conv2d(4, 6, 3, stride=2, padding=(1, 0)), "layerwise"),
     "grouped": (lambda: nn.Conv2d(4, 8, (2, 3), dilation=2, groups=2, bias=False), "layerwise"),
@@ -77,6 +83,7 @@ LAYERS = {
     "shared": (Twice, "vmap"),
     "bare weight": (Scaled, "vmap"),
     "mixing": (Mixing, "vmap"),
+    "batch's maximum": (lambda: Calling(lambda features: features / features.max()), "vmap"),
     "live batch norm": (lambda: nn.BatchNorm2d(4, track_running_stats=False), "vmap"),
     "branching": (Branching, "one at a time"),
 }
@@ -162,7 +169,15 @@ def test_an_image_whose_gradient_is_not_finite_adds_nothing():
     assert not clipper.of_batch(records[:1], labels[:1], 1).any()
 
 
+def test_dropout_that_stays_on_is_refused():
+    with pytest.raises(InputError, match="draws random numbers"):
+        choose_clipper(nn.Sequential(Calling(F.dropout), built("strided")), SHAPE, 1, CPU)
+
+
 def test_a_layer_that_records_its_inputs_is_refused():
     model = nn.Sequential(torch.ao.quantization.MinMaxObserver(), built("strided"))
     with pytest.raises(InputError, match="keeps statistics"):
         choose_clipper(model, SHAPE, 1, CPU)
+    model[0](torch.tensor([0.0, 1]))  # now only an unusual image moves it
+    with pytest.raises(InputError, match="keeps statistics"):
+        choose_clipper(model, SHAPE, 1, CPU).of_batch(torch.full((1, 1, *SHAPE), 2.0), torch.tensor([0]), 1)

@@ -17,7 +17,7 @@ from stockade.privacy import secret
 from stockade.privacy.accounting import calibrate, spent
 from stockade.privacy.clipping import Clipper
 from stockade.privacy.dp_sgd import DpSgd
-from stockade.privacy.guarantee import claim_of
+from stockade.privacy.guarantee import claim_of, rounded_up
 from stockade.reports.examples import write_set
 from stockade.training import loop
 
@@ -76,6 +76,17 @@ def test_what_ran_is_what_is_reported(monkeypatch):
     assert torch.stack(gradients).std() == pytest.approx(privacy["noise_multiplier"] * 0.5 / 30, rel=0.01)
     assert report.epsilon == pytest.approx(spent(privacy["noise_multiplier"], 0.25, 16, 1e-5, "prv"))
     assert (report.delta, report.audit) == (1e-5, None)
+
+
+def test_a_part_of_an_epoch_is_accounted_as_whole_steps():
+    report = stockade.train("mlp", DATA, **SHORT | {"epochs": 3.9})
+    assert (report.privacy["steps"], report.epsilon) == (16, calibrate(3, 1e-5, 0.25, 16).epsilon)
+    assert list(map(rounded_up, (1.234, 3, 0.1, 2.9951))) == ["1.24", "3", "0.1", "3"]
+
+
+def test_a_new_head_comes_after_any_edit():
+    options = {"method": "dp-sgd:head_only=true,epsilon=40", "addons": ["smooth-at"], "epochs": 1}
+    assert stockade.train("resnet8", DATA, **options).model(DATA[0]).shape == (120, 3)
 
 
 def test_the_sum_is_divided_by_the_expected_size(monkeypatch):

@@ -151,8 +151,9 @@ def test_the_black_box_audit_finds_a_model_that_memorises():
         ({"test_data": NOISE[:100]}, "in --data too"),
         ({"method": "canary-audit"}, "Give canaries=505"),
         ({"method": "canary-audit:access=white-box"}, "from dp-sgd"),
+        ({"model": nn.Sequential(nn.Flatten(), nn.Linear(192, 5)), "method": "canary-audit"}, "is unknown"),
     ],
 )
 def test_mistakes_are_named(options, message):
     with pytest.raises(stockade.InputError, match=message):
-        stockade.leak(memoriser(), NOISE[:95], **{"test_data": NOISE[95:]} | options)
+        stockade.leak(**{"model": memoriser(), "data": NOISE[:95], "test_data": NOISE[95:]} | options)

@@ -135,7 +135,7 @@ def federate(
                 show(record["round"], f"accuracy {record['accuracy']:.1%}")
 
     how = {"aggregator": catalogue.spell(aggregator), "attack": hostile and catalogue.spell(hostile), "seed": seed}
-    network.card = replace(network.card, history={"federated": how}, notes=())
+    network.card = replace(network.card, history={"federated": how, "data": settings["data_sha256"]}, notes=())
     settings |= how | {"addons": list(map(catalogue.spell, gates)), "attackers": attackers, "target": target}
     settings |= {"clients": clients, "dirichlet": dirichlet, "fraction": fraction, "rounds": rounds}
     settings |= {"recipe": asdict(recipe), "test_data": describe(test_data), "device": str(device)}

@@ -5,7 +5,9 @@ from dataclasses import asdict, replace
 from typing import Any
 
 import torch
+from torch import nn
 
+from stockade.backdoors.encoders.adapter import Headless
 from stockade.commands.auditing import audit
 from stockade.commands.holding_out import without_copies
 from stockade.commands.inputs import ModelName, Naming, describe, input_settings, open_labelled
@@ -18,9 +20,9 @@ from stockade.core.errors import StockadeWarning, require
 from stockade.core.images import Images
 from stockade.core.threats import Linf, Threat
 from stockade.files.folder import save_model
-from stockade.privacy.features import noise_images
-from stockade.privacy.guarantee import Private
+from stockade.privacy.guarantee import Private, rounded_up
 from stockade.privacy.norms import GroupNorm, batch_norms
+from stockade.privacy.probes import noise_images
 from stockade.reports.robustness import percent
 from stockade.reports.training import TrainReport
 from stockade.training.combination import Combination
@@ -74,11 +76,15 @@ def train_privately(
         store=store,
     )
     inputs = {"changes": changes, "images": getattr(method, "population", None) or len(images)}
+    inputs |= {"image_shape": images.shape, "classes": images.class_names or trainee.classes}
+    resumed = ["No hash of the images is kept, so they were not compared with those that the run began with."]
+    resumed *= resume and store.has_progress()
     claim(store, resume, identity_of(settings, combination, course) | inputs | {"processes": store.ranks.size})
     probe, edits, norms = noise_images(images.shape), list(combination.edits), batch_norms(model.network)
     edits += [GroupNorm()] * (not trainee.pretrained)
     for edit in edits:
         apply_edit(edit, model, probe[:2].pixels(device))
+    model.edits = nn.ModuleList(sorted(model.edits, key=lambda edit: encoder and isinstance(edit, Headless)))  # last
     if encoder:
         guarantee, history, recipe, notes = method.release(model, course, changes)
     else:
@@ -97,7 +103,7 @@ def train_privately(
     }
     model.eval().card = replace(model.card, history=how | {"privacy": guarantee | {"weights_sha256": model.digest()}})
     model.card = replace(model.card, notes=())
-    finding = f"The model is ({guarantee['epsilon']:.3g}, {guarantee['delta']:g})-differentially private."
+    finding = f"The model is ({rounded_up(guarantee['epsilon'])}, {guarantee['delta']:g})-differentially private."
     closing = None
     if tested:
         with warnings.catch_warnings(action="ignore", category=StockadeWarning):
@@ -115,7 +121,7 @@ def train_privately(
         history,
         finding=finding,
         warnings=doubts,
-        notes=notes_on(quiet, model, course, rate_given=True) + notes,
+        notes=notes_on(quiet, model, course, rate_given=True) + notes + resumed,
         settings=settings | how | {"test_data": describe(test_data), "device": str(device), "batch_norms": norms},
         epsilon=guarantee["epsilon"],
         delta=guarantee["delta"],
@@ -145,7 +151,7 @@ def _doubts_on_start(trainee: Trainee, digest: str) -> list[str]:
     )
     if "privacy" in model.card.history:
         return ["The starting model was trained privately too. If on the same images, the two budgets add up."]
-    return []
+    return ["The guarantee does not cover what the starting model learned from."] * bool(model.card.history)
 
 
 def _open_tested(test_data: object, trainee: Trainee, threat: Threat | None, seed: int) -> Images:

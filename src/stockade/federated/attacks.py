@@ -1,7 +1,7 @@
 """Hostile clients, for the simulator."""
 
 from dataclasses import dataclass, replace
-from typing import ClassVar, Literal
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -22,7 +22,6 @@ class Attack(Standard):
     source: int | None = None  # only this class is to be misled. With trigger=none, its labels are flipped
     share: float = 0.5  # of each batch, to poison
     epochs: int | None = None  # by default as many as honest clients take
-    fading: ClassVar = 10
 
     def __post_init__(self) -> None:
         require_positive(self, "epochs")
@@ -91,7 +90,7 @@ class SybilBackdoor(Attack):
 class ModelReplacement(Attack):
     """Train a backdoored model, and scale the update so that the mean becomes that model.
 
-    It strikes once, ten rounds before the end, unless `every`. With a `bound`, it stays within so many times the
+    It strikes once, in the first of the last ten rounds, unless `every`. With a `bound`, it stays within so many times the
     honest clients' median norm. Bagdasaryan, Veit, Hua, Estrin and Shmatikov 2020.
     """
 
@@ -104,7 +103,7 @@ class ModelReplacement(Attack):
         require_positive(self, "bound")
 
     def strikes(self, number: int, rounds: int) -> bool:
-        return self.every or number == max(rounds - self.fading, (rounds + 1) // 2)
+        return self.every or number == max(rounds - 9, (rounds + 1) // 2)
 
     def reach(self, honest_norm: float, boost: float) -> float | None:
         return self.bound and self.bound * honest_norm / boost

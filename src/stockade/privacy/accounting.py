@@ -30,6 +30,7 @@ class Budget:
 
 def spent(noise: float, rate: float, steps: int, delta: float, accountant: Accountant, error: float = 0.01) -> float:
     """An upper bound on epsilon, or infinity where this accountant cannot give one."""
+    assert isinstance(steps, int)  # a fraction gives nonsense, and no error
     ledger = import_extra("opacus.accountants", "privacy").create_accountant(accountant)
     ledger.history = [(noise, rate, steps)]
     options = {"alphas": _ORDERS} if accountant == "rdp" else {"eps_error": error}

@@ -50,6 +50,10 @@ class CanaryAudit:
         require(2 * self.guesses <= self.canaries, "canary-audit needs at least twice as many canaries as guesses.")
 
     def measure(self, inquiry: Inquiry) -> Leakage:
+        require(
+            "method" in inquiry.model.card.history,
+            "canary-audit tests a way of training, and this model's is unknown. Use lira or loss-membership.",
+        )
         objective, coins = inquiry.objective(), torch.rand(self.canaries) < 0.5
         if private := isinstance(objective, DpSgd):  # the rate and the steps must not depend on the coins
             objective = replace(objective, population=objective.population or len(inquiry.members))
@@ -92,7 +96,7 @@ def _gradient_scores(inquiry: Inquiry, objective: DpSgd, coins: Tensor) -> Tenso
             require(len(total) >= len(coins), f"The model learns only {len(total)} weights. Give as many canaries.")
             order.extend([] if order else [torch.randperm(len(total))[: len(coins)].to(total.device)])
             drawn = order[0][present[secret.poisson_sample(len(present), plan.budget.sample_rate)]]
-            sizes = total.new_full((len(drawn),), 10 * self.clip)  # so that a fault in the clipping would show
+            sizes = total.new_full((len(drawn),), 10 * self.clip)  # so that a fault in the factors would show
             released = super().noisy(total.index_add(0, drawn, sizes * clip_factors(sizes**2, self.clip)), plan)
             scores.add_((released - total)[order[0]].cpu())
             return released

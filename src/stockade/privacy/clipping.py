@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from stockade.core.borrowing import copy_of
-from stockade.core.errors import require
 from stockade.core.tuning import Anatomy
 from stockade.privacy.layerwise import Layerwise, Part, Rows
+from stockade.privacy.probes import noise_images, stateless
 
 _MOST_VALUES = 2**27  # of the gradients that are held at once
 
@@ -42,7 +42,7 @@ class Clipper:
         weights = self.weights
         total = weights[0].new_zeros(sum(sizes := [weight.numel() for weight in weights]))
         self.model.eval()
-        with torch.autocast(total.device.type, enabled=False):
+        with torch.autocast(total.device.type, enabled=False), stateless(self.model, total.device):
             for records, labels in chunks:
                 parts, factors = self._clipped(records, labels, clip)
                 for weight, piece in zip(weights, total.split(sizes), strict=True):
@@ -75,7 +75,7 @@ class Clipper:
                 logits = self.model(records.flatten(0, 1))
             loss = F.cross_entropy(logits.float(), labels.repeat_interleave(copies), reduction="sum")
             return mode.gradients(loss / copies)
-        named = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
+        named: dict[str, Tensor] = {name: one for name, one in self.model.named_parameters() if one.requires_grad}
 
         def loss_of(values: dict[str, Tensor], record: Tensor, label: Tensor) -> Tensor:
             return F.cross_entropy(torch.func.functional_call(self.model, values, (record,)), label.expand(copies))
@@ -94,16 +94,12 @@ class Clipper:
 
 def choose_clipper(model: nn.Module, shape: tuple[int, ...], copies: int, device: torch.device) -> Clipper:
     """It tries each way on noise, against one record at a time. So it also notices a model that mixes its rows."""
-    trial, probe = copy_of(model).eval(), torch.rand(3, copies, *shape, device=device)
+    trial, probe = copy_of(model).eval(), noise_images(shape, 3 * copies).pixels(device).unflatten(0, (copies, 3))
+    probe = probe.transpose(0, 1)
     for weight in trial.parameters():  # a scale that starts at zero would hide the layers before it
         weight.data += 0.2 * torch.randn_like(weight) * weight.detach().square().mean().sqrt().clamp_min(0.05)
-    before, labels = [buffer.clone() for buffer in trial.buffers()], torch.tensor([0, 1, 0], device=device)
-    alone = Clipper(trial, "one at a time")
+    alone, labels = Clipper(trial, "one at a time"), torch.tensor([0, 1, 0], device=device)
     expected = alone.of_batch(probe, labels, 1e-6)
-    require(
-        all(map(torch.equal, before, trial.buffers())),
-        "The model keeps statistics of its inputs even in eval mode, and those would get no noise. Remove that layer.",
-    )
     anatomy, sizes = Anatomy.of(trial, probe[:2, 0]), [weight.numel() for weight in alone.weights]
     size = max(anatomy.batch_size(probe[:, 0]) // copies, 1)
 

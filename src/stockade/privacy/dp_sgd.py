@@ -16,8 +16,9 @@ from stockade.core.noise import Noise
 from stockade.privacy import secret
 from stockade.privacy.accounting import Budget, calibrate
 from stockade.privacy.clipping import Clipper, choose_clipper
-from stockade.privacy.features import lone_head, new_head, noise_images, read_features
+from stockade.privacy.features import lone_head, new_head, read_features
 from stockade.privacy.guarantee import Private, Release
+from stockade.privacy.probes import noise_images
 from stockade.training.batch import Batch
 from stockade.training.course import Course
 from stockade.training.learner import Learner
@@ -73,9 +74,9 @@ class DpSgd(Private):
             images, learning = read_features(parts[0], images, device), nn.Sequential(nn.Flatten(), parts[1])
 
         count, ranks, linear = self.population or len(images), course.ranks, learning is not model
-        recipe = replace(self.recipe, **({"batch_size": 4096, "epochs": 40} if linear else {}) | changes)
+        recipe = replace(replace(self.recipe, batch_size=4096, epochs=40) if linear else self.recipe, **changes)
         samples = math.ceil(count / recipe.batch_size)  # in an epoch
-        budget = ranks.share(calibrate(self.epsilon, self.delta, 1 / samples, recipe.epochs * samples))
+        budget = ranks.share(calibrate(self.epsilon, self.delta, 1 / samples, math.ceil(recipe.epochs * samples)))
         rate = self._rate(recipe, budget, count / samples, linear, course.pretrained)
         recipe = replace(recipe, rate=changes.get("rate", rate), augment=augment)
         clipper = choose_clipper(learning, images.shape, self.copies, device)
@@ -89,7 +90,9 @@ class DpSgd(Private):
             course.store.once("budget", lambda: asdict(budget)) == asdict(budget),
             "The accountant gives another noise than when this run began. Resume it with the versions of that time.",
         )
-        history = fit(learning, replace(course, images=blanks, recipe=idle, prepared={"plan": plan}))
+        history = fit(
+            learning, replace(course, images=blanks, recipe=idle, budget=budget.steps, prepared={"plan": plan})
+        )
         if probing:
             head.weight.data *= _LENGTH
         history = replace(history, images=round(history.batches * plan.expected), epochs=[])

@@ -12,25 +12,23 @@ from stockade.core.images import Images, collected
 from stockade.core.model import Model
 from stockade.core.progress import counter
 from stockade.core.subject import Subject
+from stockade.privacy.probes import noise_images, stateless
 from stockade.training.edits import attach_edit
-
-
-def noise_images(shape: tuple[int, ...], count: int = 16) -> Images:
-    """For every probe of a model, since no choice may depend on the private images."""
-    return Images.of(torch.rand(count, *shape), torch.arange(count) % 2)
 
 
 def read_features(encoder: Model, images: Images, device: torch.device, length: float | None = None) -> Images:
     """As images of one pixel. Each depends on its own image alone, and has that `length` if one is given."""
     probe = noise_images(images.shape)
-    read = Subject.prepare(encoder.eval(), probe, device, outputs="logits").tuned
+    with stateless(encoder.eval(), device), torch.no_grad():
+        encoder(probe[:3].pixels(device))
+    read = Subject.prepare(encoder, probe, device, outputs="logits").tuned
     together, alone = read(probe[:4].pixels(device))[:2], read(probe[:2].pixels(device))
     require(
         (together - alone).norm() <= 1e-3 * alone.norm(),
-        "The network's features depend on the rest of the batch, or on chance. Give one that has frozen statistics.",
+        "The network's features depend on the rest of the batch. Give one that has frozen statistics.",
     )
 
-    with counter("Reading features", len(images)) as tick:
+    with counter("Reading features", len(images)) as tick, stateless(encoder, device):
 
         def features(chunk: Images) -> Tensor:
             values = read(chunk.pixels(device)).nan_to_num(0, 0, 0)

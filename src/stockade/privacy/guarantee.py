@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from decimal import ROUND_CEILING, Context
 from typing import Any, ClassVar, NamedTuple
 
 from stockade.core.model import Model
@@ -34,6 +35,11 @@ class Private(Standard):
     def release(self, model: Model, course: Course, changes: dict[str, Any]) -> Release:
         """Train `model` in place on the course's images. `changes` are the user's, to the recipe."""
         raise NotImplementedError
+
+
+def rounded_up(epsilon: float) -> str:
+    """To three digits, and never less than is claimed."""
+    return f"{float(Context(3, ROUND_CEILING).create_decimal(repr(float(epsilon)))):g}"
 
 
 def claim_of(model: Model) -> dict[str, Any] | None:

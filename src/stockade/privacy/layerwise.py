@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.grad import conv2d_weight
 from torch.overrides import TorchFunctionMode
 
 
@@ -76,9 +77,7 @@ def _convolution(call: dict[str, Any], slopes: Tensor, records: int) -> Part:
     # Each record is a group of one wide convolution, whose batch is the record's copies.
     inputs, slopes = (one.unflatten(0, (records, -1)).transpose(0, 1).flatten(1, 2) for one in (inputs, slopes))
     shape = records * len(weight), *weight.shape[1:]
-    return Rows(
-        torch.nn.grad.conv2d_weight(inputs, shape, slopes, groups=records * groups, **options).view(records, -1)
-    )
+    return Rows(conv2d_weight(inputs, shape, slopes, groups=records * groups, **options).view(records, -1))
 
 
 # The functions that are covered, with their leading arguments.

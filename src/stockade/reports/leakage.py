@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
+from stockade.privacy.guarantee import rounded_up
 from stockade.privacy.membership import Leakage
 from stockade.privacy.roc import Roc
 from stockade.reports.report import NOT_JSON, Report
@@ -37,7 +38,7 @@ class LeakReport(Report):
         elif rates["0.01"]:
             finding += f" It finds {percent(rates['0.01']['rate'])} of them while accusing 1% of the others."
         finding += f" So epsilon is at least {bound:.2f}" if bound >= 0.005 else " That rules out no epsilon"
-        finding += f", and the model claims {claim['epsilon']:.3g}." if claim else "."
+        finding += f", and the model claims {rounded_up(claim['epsilon'])}." if claim else "."
         cause = "The training has a fault" + ", or the two sets differ by more than chance" * (not found.least_epsilon)
         return cls(
             command="leak",
