@@ -90,8 +90,8 @@ class SybilBackdoor(Attack):
 class ModelReplacement(Attack):
     """Train a backdoored model, and scale the update so that the mean becomes that model.
 
-    It strikes once, in the first of the last ten rounds, unless `every`. With a `bound`, it stays within so many times the
-    honest clients' median norm. Bagdasaryan, Veit, Hua, Estrin and Shmatikov 2020.
+    It strikes once, in the first of the last ten rounds, unless `every`. With a `bound`, it stays within so many
+    times the honest clients' median norm. Bagdasaryan, Veit, Hua, Estrin and Shmatikov 2020.
     """
 
     epochs: int | None = 2  # the paper takes 6
