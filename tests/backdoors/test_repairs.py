@@ -162,7 +162,7 @@ def test_nad():
     assert same(trained(Nad(beta=0)), trained(FineTuning()), atol=1e-6)
     assert not same(trained(Nad()), trained(FineTuning()), atol=1e-3)
     with pytest.raises(stockade.InputError, match="feature maps"):
-        attended_layers(patient(nn.Sequential(nn.Flatten(), nn.Linear(784, 10))))
+        Nad().repair(patient(nn.Sequential(nn.Flatten(), nn.Linear(784, 10))))
 
 
 def test_anp():

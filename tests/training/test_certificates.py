@@ -88,7 +88,7 @@ def aliased(network, pixels):
 )
 def test_what_has_no_sound_bound_is_refused(function):
     model, *data = linear_task()
-    with pytest.raises(InputError, match="nterval bounds"):
+    with pytest.raises(InputError, match=r"nterval bounds|is random"):
         stockade.certify(Calls(model, function), data, Linf(0.01))
 
 

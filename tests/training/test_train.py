@@ -58,8 +58,9 @@ def test_crafting_leaves_no_trace_on_the_model_or_the_batch(name):
     assert Linf(0.1 * {"kurakin-at": 2, "mma": 1.6, "auto-at": 2}.get(name, 1)).contains(pixels, points).all()
 
 
+# group-norm takes away each image's shade, which is all that these classes differ in. tests/privacy covers it.
 @pytest.mark.parametrize(
-    "name", sorted(set(catalogue.ids("training-addon or model-edit")) - {"class-mask", "gaussian-noise"})
+    "name", sorted(set(catalogue.ids("training-addon or model-edit")) - {"class-mask", "gaussian-noise", "group-norm"})
 )
 def test_every_addon_composes_with_trades(name, tmp_path):
     extra = DATA[0].flip(3) if name == "self-training" else None
