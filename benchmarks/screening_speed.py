@@ -53,5 +53,5 @@ if __name__ == "__main__":
         mine, theirs = in_fresh_process(ours, assets, method), in_fresh_process(art, assets, method)
         print_row([f"`{method}`", *mine[:2], *theirs, theirs[0] / mine[0]])
     print_row(["Method", "Images", "Seconds", "Peak MB", "Images judged wrongly"], header=True)
-    for method, times in ("auto-screen", 1), ("auto-screen", 10), ("spectral-signature", 10):
+    for method, times in ("auto-screen", 1), ("auto-screen", 10):
         print_row([f"`{method}`", f"{20_000 * times:,}", *in_fresh_process(ours, assets, method, times)])
