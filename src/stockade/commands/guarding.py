@@ -36,7 +36,7 @@ from stockade.core.guarded import Guarded
 from stockade.core.images import Images
 from stockade.core.outputs import OutputKind
 from stockade.core.progress import Deadline
-from stockade.core.ranks import current_ranks
+from stockade.core.ranks import require_one_process
 from stockade.core.statistics import wilson_interval
 from stockade.core.subject import Subject
 from stockade.core.threats import Linf, Threat
@@ -83,7 +83,7 @@ def guard(
     check_guarding(methods, threat, false_alarms, audited)
     check_options(naming, Naming)
     Deadline.after(minutes)  # checks them
-    require(current_ranks().size == 1, "guard runs in one process. Start it without torchrun.")
+    require_one_process("guard")
     GuardReport.check_destination(out, force)
     seed, device = check_seed(seed), choose_device(device)
 

@@ -14,6 +14,8 @@ from stockade.core.classifier import with_gradient_of
 from stockade.core.features import capturing
 from stockade.core.model import Card, Model, digest_of
 from stockade.core.outputs import Forward, Readout
+from stockade.core.threats import TINY
+from stockade.core.tuning import LazyCopy
 from stockade.core.verdicts import OwnVerdict
 
 
@@ -67,7 +69,8 @@ class Context:
     model: Bare
     state: Any
     device: torch.device
-    rest: Forward | None = None  # for `classify`: the later guards, then the model
+    rest: Forward | None = None  # for `classify`: the later guards, then the model; for `respond`: the earlier ones
+    fast: Forward | None = None  # for `respond`: the same, rough and with gradients, to search on
     searching: bool = False  # for an attack's gradient, a cheaper estimate will do
     memo: dict[str, Tensor] = field(default_factory=dict)  # shared by this guard's verbs, for these images
     drawn: Callable[[], object] = lambda: None  # told when the guard turns out to be random
@@ -107,6 +110,12 @@ class Guard(nn.Module):
     def has(self, verb: str) -> bool:
         return hasattr(self.method, verb)
 
+    @property
+    def decides(self) -> bool:
+        """Whether it has a say in the label, or in whether an image is rejected."""
+        relabels = self.has("respond") and not getattr(self.method, "keeps_label", False)
+        return relabels or any(map(self.has, ("purify", "score", "classify", "p_value")))
+
     def score(self, pixels: Tensor, context: Context) -> Tensor:
         """Higher is more suspect, and no score at all most of all."""
         return self.method.score(pixels, context).to(pixels).reshape(len(pixels)).nan_to_num(1e30, 1e30, -1e30)
@@ -114,6 +123,15 @@ class Guard(nn.Module):
     def excess(self, pixels: Tensor, context: Context) -> Tensor:
         """Above 0, the image is rejected."""
         return (self.score(pixels, context) - self.threshold) / self.spread
+
+
+def with_label(answers: Tensor, labels: Tensor) -> Tensor:
+    """Probabilities whose largest is the label's, by a margin that a logarithm cannot round away."""
+    own, places = answers.gather(1, labels[:, None]), labels[:, None]
+    best, rival = answers.scatter(1, places, -1).max(1, keepdim=True)
+    swapped = answers.scatter(1, rival, own.minimum(best)).scatter_(1, places, own.maximum(best))
+    tied = (own - best).abs() < 5e-7
+    return swapped.scatter_add(1, places, 1e-6 * tied) / (1 + 1e-6 * tied)
 
 
 Reading = Callable[[Guard, Tensor, Context], Tensor]
@@ -129,6 +147,12 @@ class Pipeline:
     searching: bool = False
     identity: bool = False  # on the backward pass, the guards change nothing
     drawn: Callable[[], object] = lambda: None
+    fast: Forward | None = None  # a rough form of the bare model
+
+    @property
+    def front(self) -> "Pipeline":
+        """Without the guards that change the answer."""
+        return replace(self, guards=[guard for guard in self.guards if not guard.has("respond")])
 
     def bare(self, pixels: Tensor) -> Bare:
         size = max(2 ** (16 if pixels.is_cpu else 22) // pixels[0, 0].numel(), 2)  # keeps a CPU pass in cache
@@ -138,6 +162,10 @@ class Pipeline:
         self, pixels: Tensor, verb: str | None = None, read: Reading = Guard.excess
     ) -> tuple[Tensor, list[Tensor]]:
         """The logits, and a reading from each guard that has `verb`, of the images as they reach it."""
+        if any(guard.has("respond") for guard in self.guards):
+            logits, readings = self.front.walk(pixels, verb, read)
+            answers = self._responded(pixels.detach(), logits.detach())
+            return with_gradient_of(answers.clamp_min(TINY).log(), logits.log_softmax(1)), readings
         bare, readings = self.bare(pixels), []
         for number, guard in enumerate(self.guards):
             context = Context(bare, guard.state, pixels.device, searching=self.searching, drawn=self.drawn)
@@ -164,6 +192,22 @@ class Pipeline:
         columns = torch.cat([self.columns(part) for part in pixels.split(self.bare(pixels).batch_size)])
         classes = columns.shape[1] - sum(guard.has("score") for guard in self.guards)
         return columns[:, :classes], columns[:, classes:]
+
+    def serve(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        """The probabilities that a client gets, and whether each image is rejected."""
+        logits, excesses = self.front.answer(pixels)
+        return self._responded(pixels, logits), (excesses > 0).any(1)
+
+    @torch.no_grad()
+    def _responded(self, pixels: Tensor, logits: Tensor) -> Tensor:
+        front, answers = self.front, with_label(logits.softmax(1), logits.argmax(1))
+        plain = not any(guard.has("purify") or guard.has("classify") for guard in self.guards)
+        fast = self.fast if plain and self.fast else replace(front, identity=True, searching=True).logits
+        for guard in (guard for guard in self.guards if guard.has("respond")):
+            context = Context(self.bare(pixels), guard.state, pixels.device, front.logits, fast, drawn=self.drawn)
+            changed = guard.method.respond(pixels, answers, context).to(answers)
+            answers = with_label(changed, answers.argmax(1)) if getattr(guard.method, "keeps_label", False) else changed
+        return answers
 
     @torch.no_grad()
     def p_values(self, pixels: Tensor) -> list[float]:
@@ -199,7 +243,7 @@ class Guarded(Model):
     ) -> None:
         super().__init__(network, card, edits)
         self.guards: Any = nn.ModuleList(guards).eval()
-        self.readout = readout
+        self.readout, self._fast = readout, LazyCopy()
 
     def with_card(self, card: Card) -> "Guarded":
         return Guarded(self.network, card, self.edits, self.guards, self.readout)
@@ -220,7 +264,10 @@ class Guarded(Model):
 
     @property
     def pipeline(self) -> Pipeline:
-        return Pipeline(self.stages, functools.partial(self.readout.logits, super().forward), self)
+        def fast(pixels: Tensor) -> Tensor:
+            return self._fast.of(self.unguarded, self.readout, self.network, pixels)(pixels)
+
+        return Pipeline(self.stages, functools.partial(self.readout.logits, super().forward), self, fast=fast)
 
     def forward(self, pixels: Tensor) -> Tensor:
         return self.pipeline.logits(pixels) if len(pixels) else pixels.new_zeros(0, self.readout.classes)
@@ -230,8 +277,13 @@ class Guarded(Model):
         logits, excesses = self.pipeline.answer(pixels) if len(pixels) else (self(pixels),) * 2
         return logits, (excesses > 0).any(1)
 
+    def probabilities(self, pixels: Tensor) -> Tensor:
+        """As a client gets them, with exact zeros where a guard gives those."""
+        return self.pipeline.serve(pixels)[0] if len(pixels) else self(pixels)
+
     def rejects(self, pixels: Tensor) -> Tensor:
-        return self.answer(pixels)[1]
+        excesses = self.pipeline.front.answer(pixels)[1] if len(pixels) else self(pixels)
+        return (excesses > 0).any(1)
 
     def p_values(self, pixels: Tensor) -> list[float]:
         """From each guard that tests a whole set of images: how often clean sets would look this unusual."""

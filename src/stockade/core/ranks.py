@@ -81,6 +81,10 @@ def current_ranks() -> Ranks:
     return _join()
 
 
+def require_one_process(command: str) -> None:
+    require(current_ranks().size == 1, f"{command} runs in one process. Start it without torchrun.")
+
+
 @functools.cache
 def _join() -> Ranks:
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"

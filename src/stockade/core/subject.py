@@ -54,7 +54,9 @@ class Subject:
                 subject.judge.readout.outputs == module.readout.outputs,
                 "The guards were made for a model with other outputs. Copy the folder again.",
             )
-            return (subject.bare or subject)._behind(module.stages, images[:4].pixels(device))
+            # A guard that changes only the confidences hides gradients, and stops no attack.
+            stages, bare = [guard for guard in module.stages if guard.decides], subject.bare or subject
+            return bare._behind(stages, images[:4].pixels(device)) if stages else bare
         require(
             hasattr(getattr(module, "network", module), "rejects")
             or not any(

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from stockade.core.borrowing import copy_of, evaluating, same_draws
 from stockade.core.classifier import Classifier, Slope
 from stockade.core.layers import Affine, Convolution, Dense
-from stockade.core.outputs import Forward
+from stockade.core.outputs import Forward, Readout
 
 
 @dataclass
@@ -208,3 +208,25 @@ def agrees(found: Slope, expected: Slope, logit_error: float, alignment: float) 
         return True
     gradients = found.gradient.double().flatten(), expected.gradient.double().flatten()
     return bool(F.cosine_similarity(*gradients, dim=0, eps=1e-200) >= alignment)
+
+
+class LazyCopy:
+    """The roughest tuned copy of a model that users hold. It is made on first use, and again if the model changes."""
+
+    def __init__(self) -> None:
+        self.made: dict[object, Forward] = {}
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return LazyCopy, ()  # a copy of the model makes its own
+
+    def of(self, model: Callable[[], nn.Module], readout: Readout, network: nn.Module, pixels: Tensor) -> Forward:
+        weights = tuple((weight.data_ptr(), weight._version) for weight in network.parameters())
+        if (key := (pixels.shape[1:], pixels.device, weights)) not in self.made:
+            # Not the caller's images, or the first query would decide every later answer.
+            probe = torch.rand(8, *pixels.shape[1:], generator=torch.Generator().manual_seed(0)).to(pixels.device)
+            with evaluating(module := model()), torch.enable_grad():
+                original = Classifier(partial(readout.logits, module), len(probe))
+                anatomy = Anatomy.of(module, probe[:2])
+                tuned = tune(module, anatomy, original, lambda forward: partial(readout.logits, forward), probe)[0]
+            self.made = {key: tuned.rough.forward}
+        return self.made[key]

@@ -56,8 +56,9 @@ def save_model(model: Model, folder: Path) -> None:
     for name, tensors in files.items():
         save_file(tensors, folder / name, metadata={"format": "pt"})
     (folder / CARD_FILE).write_text(text, encoding="utf-8")  # last, so that half a folder is no model folder
-    for name in files:  # safetensors makes them private, whatever the umask
-        (folder / name).chmod((folder / CARD_FILE).stat().st_mode)
+    for name, tensors in files.items():  # safetensors makes them private, whatever the umask
+        secret = name == GUARDS_FILE and any(tensor.endswith(".state.key") for tensor in tensors)
+        (folder / name).chmod(0o600 if secret else (folder / CARD_FILE).stat().st_mode)
 
 
 def _tensors(module: nn.Module) -> dict[str, Tensor]:

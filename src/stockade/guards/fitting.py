@@ -16,9 +16,9 @@ from stockade.core.images import Images
 from stockade.core.progress import progress
 from stockade.guards.lesson import Lesson
 
-ROLES = "detector or purifier"
+ROLES = "detector or purifier or extraction-defence or monitor"
 _MOST = 10_000  # of any count, such as steps or draws, so that no folder can ask for endless work
-_VERBS = ("purify", "score", "classify", "p_value")
+_VERBS = ("purify", "score", "classify", "p_value", "respond", "watch")
 
 
 def resolve_guard(method: object) -> Any:
@@ -44,9 +44,18 @@ def check_stack(methods: Sequence[Any]) -> None:
         for option, value in plain_options(method).items() if name in catalogue.CATALOGUE else ():
             fits = option == "samples" or not isinstance(value, int) or value <= _MOST
             require(fits, f"{name}: {option} can be at most {_MOST:,}, not {value}.")
+        for later in methods[number + 1 :] if hasattr(method, "respond") else ():
+            other = catalogue.id_of(later)
+            require(
+                not getattr(later, "exact", False) and (hasattr(later, "respond") or hasattr(later, "watch")),
+                f"{name} changes the model's answer, so {other} must come before it.",
+            )
         for later in methods[number + 1 :] if hasattr(method, "classify") else ():
             other = catalogue.id_of(later)
-            require(not getattr(method, "last", False), f"{name} has networks of its own, so no guard can follow it.")
+            require(
+                not getattr(method, "last", False) or hasattr(later, "respond") or hasattr(later, "watch"),
+                f"{name} has networks of its own, so no guard can follow it.",
+            )
             require(
                 not (hasattr(later, "score") or hasattr(later, "p_value")),
                 f"{name} changes how the model runs, so the detector {other} must come before it.",
@@ -90,6 +99,12 @@ def _try_out(guard: Guard, lesson: Lesson) -> None:
     """A user's own guard gets a clear error here, and not in the middle of an audit."""
     name, pixels = guard.record["id"], lesson.each(lesson.front.purified, lesson.raw[:3].pixels(lesson.device))
     shapes = {"purify": pixels.shape, "score": pixels.shape[:1], "classify": (len(pixels), lesson.classes)}
+    if guard.has("respond"):
+        answers = replace(lesson.front, guards=[guard]).serve(pixels)[0]
+        require(
+            answers.shape == shapes["classify"] and (answers >= 0).all() and ((answers.sum(1) - 1).abs() < 1e-3).all(),
+            f"{name}.respond must return a row of probabilities for each image, which sums to 1.",
+        )
     for verb, shape in shapes.items():
         if guard.has(verb):
             given = pixels.clone()

@@ -1,0 +1,77 @@
+"""The commands that span jobs."""
+
+import json as json_module
+from dataclasses import replace
+from pathlib import Path
+
+import stockade
+from stockade.cli.app import app, conclude
+from stockade.cli.options import (
+    RunOptions,
+    keywords,
+)
+from stockade.core.progress import is_first_process
+
+
+@app.command(sort_key=5)
+def compare(
+    experiment: Path,
+    /,
+    *,
+    out: Path | None = None,
+    method: tuple[str, ...] = (),
+    data: Path | None = None,
+    test_data: Path | None = None,
+    trust: tuple[Path, ...] = (),
+    seed: int | None = None,
+    device: str | None = None,
+    resume: bool = False,
+    force: bool = False,
+) -> int:
+    """Train and audit the methods in a TOML file, and give one table. Run it again to go on after an interruption.
+
+    Args:
+        experiment: The TOML file.
+        out: The folder for the report, the models and their checkpoints. By default runs/NAME, after the file.
+        method: One more row, such as file.py:Class. Repeatable.
+        data: In place of the file's.
+        test_data: In place of the file's.
+        trust: A Python file that the TOML file may name. Repeatable.
+        seed: In place of the file's seeds.
+        device: cpu, cuda or cuda:N. By default a GPU, if there is one.
+        resume: Replace a finished table, and train only the rows that are new or changed.
+        force: Train every row again.
+    """
+    run = RunOptions(out=out or Path("runs", experiment.stem), force=force, device=device)
+    options = keywords(run)
+    options.update(seed=seed, resume=resume)
+    report = stockade.compare(experiment, method=method, data=data, test_data=test_data, trust=trust, **options)
+    if is_first_process():
+        print(report.to_markdown(), end="\n\n")
+    return conclude(report, run)
+
+
+@app.command(sort_key=6)
+def demo(*, run: RunOptions | None = None) -> int:
+    """Train, audit, harden and audit again, on a small built-in sample."""
+    run = run or RunOptions()
+    run = replace(run, out=run.out or Path("runs/demo"))
+    return conclude(stockade.demo(**keywords(run)), run)
+
+
+@app.command(sort_key=7)
+def methods(*, role: str | None = None, json: bool = False) -> None:
+    """What methods are there?
+
+    Args:
+        role: List only this role.
+        json: Print JSON, with each method's whole description.
+    """
+    entries = stockade.methods(role)
+    if json:
+        print(json_module.dumps(entries, indent=2))
+        return
+    for entry in entries:
+        print(f"{entry['id']:<30}{entry['role']:<16}{entry['summary']}")
+        if entry["options"]:
+            print(f"{'':<46}{', '.join(f'{name}={value}' for name, value in entry['options'].items())}")
