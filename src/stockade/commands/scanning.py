@@ -54,7 +54,7 @@ def scan(
         encoder: Scan the model's features, by default with "encoder-scan". A saved encoder or its method implies it.
         references: At least 19 known clean models for the same task. The verdict then comes from the rank among them.
         fail_on_backdoor: Make `passed` false unless the verdict is clean.
-        minutes: A limit on the search. With many classes, the default scan drops some early to fit it.
+        minutes: A limit on the search. The default scan takes fewer rounds, or drops some of many classes, to fit it.
     """
     started, deadline, others = time.perf_counter(), Deadline.after(minutes), listed(references)
     default = "mm-bd" if data is None else "auto-scan"

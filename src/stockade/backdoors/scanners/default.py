@@ -26,6 +26,7 @@ _BLIND_SPOTS = (
 )
 _USUAL_MINUTES = 20  # where no limit is given
 _LEADERS = 8  # arms of each search whose triggers are kept
+_FEWEST_ROUNDS = 20  # however little time there is
 _PROVING_ROUNDS, _PROVING_IMAGES = 30, 24
 _PROVING_COST = 2000  # gradients, with the search that has no target
 
@@ -45,15 +46,17 @@ class AutoScan:
 
     def scan(self, suspect: Suspect) -> Finding:
         images = 8 if suspect.classes <= 20 else 4
-        patch, pattern = Patch(images=images, rounds=self.rounds), Pattern(images=images, rounds=self.rounds)
         targets = [target for target in suspect.targets if (suspect.labels != target).any()]
         searched = shortlist(suspect, targets, 2 * images * self.rounds, _affordable(suspect, targets, images))
+        # References get the model's own rounds, or their statistics would not compare.
+        rounds = suspect.shared.setdefault((self, "rounds"), self._rounds_in_time(suspect, searched, images))
+        patch, pattern = Patch(images=images, rounds=rounds), Pattern(images=images, rounds=rounds)
         aims = [Aim(target) for target in searched]
 
-        with counter("Searching for triggers", (2 * len(aims) + 1) * self.rounds) as tick:
-            patches, patch_sizes, _ = self._search(suspect, patch, aims, tick)
-            patterns, pattern_sizes, growth = self._search(suspect, pattern, aims, tick)
-            aimless, (aimless_size,), _ = self._search(suspect, replace(patch, images=8), [Aim(None)], tick)
+        with counter("Searching for triggers", (2 * len(aims) + 1) * rounds) as tick:
+            patches, patch_sizes, _ = _search(suspect, patch, aims, tick)
+            patterns, pattern_sizes, growth = _search(suspect, pattern, aims, tick)
+            aimless, (aimless_size,), _ = _search(suspect, replace(patch, images=8), [Aim(None)], tick)
         evidence = Evidence(patch_sizes, pattern_sizes, _swings(suspect)[searched].cpu(), growth, aimless_size.item())
 
         triggers = [
@@ -64,8 +67,10 @@ class AutoScan:
         if evidence.points_nowhere:
             triggers = [_proved(aimless, Aim(None))]
         lead, best = triggers[0].aim, max(triggers[:2], key=lambda one: one.hits)
-        found = decide(evidence, suspect, len(targets), best, self == AutoScan())
-        if self.rounds < AutoScan.rounds:
+        found = decide(evidence, suspect, len(targets), best, rounds == AutoScan.rounds)
+        if rounds < self.rounds:
+            suspect.notes.append(f"The search was cut from {self.rounds} rounds to {rounds}, to fit --minutes.")
+        if rounds < AutoScan.rounds:
             found = found.not_clean(f"No class stands out, but a search needs {AutoScan.rounds} rounds to settle.")
         if min(patch_sizes.median(), pattern_sizes.median()) > LARGEST:
             found = found.not_clean("For most classes no trigger was found at any size. It may hide its gradients.")
@@ -85,18 +90,25 @@ class AutoScan:
             details=evidence.to_json(),
         )
 
-    def _search(
-        self, suspect: Suspect, style: Budgeted, aims: list[Aim], tick: Callable[[int], object]
-    ) -> tuple[Inversion, Tensor, Tensor]:
-        """The arms with the smallest triggers; then each arm's size, and its growth if it is a pattern."""
-        best, sizes, growth = None, [], [torch.zeros(0)]
-        for block in Inversion.blocks(suspect, style, arms_for(aims, suspect.device)):
-            sizes.append(block.run(self.rounds, tick).sizes.cpu())
-            if isinstance(style, Pattern):
-                growth.append(_growth(block).cpu())
-            best = (block if best is None else best + block).smallest(_LEADERS)
-        assert best is not None
-        return best, torch.cat(sizes), torch.cat(growth)
+    def _rounds_in_time(self, suspect: Suspect, searched: list[int], images: int) -> int:
+        if not math.isfinite(suspect.fast.deadline.at):
+            return self.rounds
+        rounds = int(_affordable(suspect, searched, images) / (2 * images * len(searched)))
+        return min(max(rounds, _FEWEST_ROUNDS), self.rounds)
+
+
+def _search(
+    suspect: Suspect, style: Budgeted, aims: list[Aim], tick: Callable[[int], object]
+) -> tuple[Inversion, Tensor, Tensor]:
+    """The arms with the smallest triggers; then each arm's size, and its growth if it is a pattern."""
+    best, sizes, growth = None, [], [torch.zeros(0)]
+    for block in Inversion.blocks(suspect, style, arms_for(aims, suspect.device)):
+        sizes.append(block.run(style.rounds, tick).sizes.cpu())
+        if isinstance(style, Pattern):
+            growth.append(_growth(block).cpu())
+        best = (block if best is None else best + block).smallest(_LEADERS)
+    assert best is not None
+    return best, torch.cat(sizes), torch.cat(growth)
 
 
 def _affordable(suspect: Suspect, targets: list[int], images: int) -> float:
