@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from stockade.backdoors.trigger import Aim, Trigger
 from stockade.core.errors import require, require_positive
+from stockade.federated.roles import clipped
 from stockade.training.batch import Batch
 from stockade.training.learner import Learner
 from stockade.training.objectives.one_step import Standard
@@ -110,6 +111,4 @@ class ModelReplacement(Attack):
 
     def submitted(self, updates: Tensor, boost: Tensor, honest_norm: float) -> Tensor:
         updates = updates * boost
-        if self.bound:
-            return updates * (self.bound * honest_norm / updates.norm(dim=1, keepdim=True)).nan_to_num(1).clamp(max=1)
-        return updates
+        return clipped(updates, updates.norm(dim=1), self.bound * honest_norm) if self.bound else updates

@@ -4,14 +4,9 @@ import math
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
 from stockade.core.errors import require, require_positive
-from stockade.federated.roles import Decision, Round, mean_of, median, trimmed
-
-
-def clipped(round: Round, bound: float) -> Tensor:
-    return round.updates * (bound / round.norms).nan_to_num(1).clamp(max=1).to(round.updates)[:, None]
+from stockade.federated.roles import Decision, Round, clipped, mean_of, median, trimmed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +33,9 @@ class NormClipping:
 
     def aggregate(self, round: Round) -> Decision:
         bound = self.bound or median(round.norms).item()
-        mean = mean_of(clipped(round, bound), torch.ones(len(round)), round.norms)
+        mean = mean_of(clipped(round.updates, round.norms, bound), torch.ones(len(round)), round.norms)
+        if not self.noise:
+            return mean
         return mean._replace(update=mean.update + self.noise * bound * torch.randn_like(mean.update))
 
 

@@ -7,8 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stockade.core.errors import require, require_positive
-from stockade.federated.averages import clipped
-from stockade.federated.roles import Decision, Round, mean_of, median
+from stockade.federated.roles import Decision, Round, clipped, mean_of, median
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +31,7 @@ class AutoAggregate:
             sums = round.summed(F.pad(self.evidence(round), (0, 1), value=1), "evidence", self.memory)
             offsets = sums[:, :2] / sums[:, 2:] - median(sums[:, :2] / sums[:, 2:])
             scores = (offsets / (1.4826 * median(offsets.abs())).clamp_min(1e-3)).amax(1)
-        return mean_of(clipped(round, median(round.norms).item()), scores <= self.bar, scores)
+        return mean_of(clipped(round.updates, round.norms, median(round.norms).item()), scores <= self.bar, scores)
 
     def evidence(self, round: Round) -> Tensor:
         """For each client, against the median one: how odd its direction is, and how like two others' oddness."""

@@ -1,5 +1,6 @@
 """What an aggregator is given, and what it returns."""
 
+import functools
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -19,7 +20,7 @@ class Round:
     def __len__(self) -> int:
         return len(self.clients)
 
-    @property
+    @functools.cached_property
     def norms(self) -> Tensor:
         return torch.stack([update.double().norm() for update in self.updates])
 
@@ -48,6 +49,10 @@ def mean_of(updates: Tensor, weights: Tensor, scores: Tensor | None = None) -> D
     """With no weight at all, nothing changes."""
     shares = weights.double() / weights.double().sum().clamp_min(1e-300)
     return Decision(shares.to(updates) @ updates, shares, scores)
+
+
+def clipped(updates: Tensor, norms: Tensor, bound: float) -> Tensor:
+    return updates * (bound / norms).nan_to_num(1).clamp(max=1).to(updates)[:, None]
 
 
 def median(values: Tensor) -> Tensor:

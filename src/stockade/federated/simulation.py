@@ -62,8 +62,10 @@ class Simulation:
             reseed(self.course.seed_for("server", number), self.course.device)
             record, model = self.server.conclude(replies, self._poll), self._frozen(self.server.weights)
             record["accuracy"] = correct(model, self.tested, self.course.device).double().mean().item()
-            hits, victims = successes(model, self.tested, self.trigger, self.aim, self.course.device)
-            record["attack_success"] = hits / victims if victims and self.attack else None
+            record["attack_success"] = None
+            if self.attack:
+                hits, victims = successes(model, self.tested, self.trigger, self.aim, self.course.device)
+                record["attack_success"] = hits / victims if victims else None
             yield record
 
     def replies(self, number: int) -> dict[int, Reply | None]:
