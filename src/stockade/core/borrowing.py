@@ -81,6 +81,9 @@ def isolated(seed: int, device: torch.device) -> Iterator[None]:
         cudnn.allow_tf32 = False
         for switch in switches:
             switch.fp32_precision = "ieee"
+        for name, value in ("deterministic", True), ("benchmark", False):  # or a seed would not repeat a run on a GPU
+            stack.callback(setattr, cudnn, name, getattr(cudnn, name))
+            setattr(cudnn, name, value)
         yield
 
 
