@@ -73,6 +73,7 @@ def test_images_that_train_held_out_are_no_members(tmp_path):
     assert set(members.pixels()[:, 0, 0, 0].tolist()) == seen
     assert (len(others), doubts) == (60, [])
     assert stockade.leak(model, NOISE).others == 60
+    assert "may have held some" in stockade.leak(model, NOISE[:300], test_data=NOISE[300:]).warnings[-1]
     with pytest.raises(stockade.InputError, match="not stockade's own"):
         stockade.leak(model, NOISE, method="lira")
 

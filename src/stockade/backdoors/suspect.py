@@ -12,7 +12,7 @@ from stockade.backdoors.trigger import Aim, Trigger, successes
 from stockade.core.classifier import Classifier
 from stockade.core.errors import require
 from stockade.core.features import find_sites, last_linear
-from stockade.core.guarded import Bare
+from stockade.core.guarded import Bare, Pipeline
 from stockade.core.images import Images
 from stockade.core.model import Model
 from stockade.core.subject import Subject
@@ -81,9 +81,13 @@ class Suspect:
         untimed = Classifier(self.subject.original.forward, self.subject.original.batch_size)
         return successes(untimed, self.held_out, trigger, aim, self.device)
 
+    def front(self, rough: bool) -> Pipeline:
+        """The model with no guards yet; if `rough`, in lower precision where that is faster."""
+        return self.subject.pipeline([], "rough" if rough and self.subject.tuned.rough_forward else "tuned")
+
     def bare(self, rough: bool) -> Callable[[Tensor], Bare]:
-        """For reading inner layers; if `rough`, in lower precision where that is faster."""
-        return self.subject.pipeline([], "rough" if rough and self.subject.tuned.rough_forward else "tuned").bare
+        """For reading inner layers."""
+        return self.front(rough).bare
 
     def hidden(self, layer: str | None, rough: bool = False) -> Classifier:
         """In place of logits it gives the input of the last linear layer, or the mean output of the named layer."""

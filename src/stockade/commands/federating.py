@@ -11,7 +11,7 @@ import torch
 
 from stockade.backdoors.planting import Backdoor
 from stockade.backdoors.trigger import Aim, Trigger
-from stockade.commands.holding_out import held_out_count, split, without_copies
+from stockade.commands.holding_out import hold_out, split
 from stockade.commands.inputs import (
     ModelName,
     Naming,
@@ -21,13 +21,11 @@ from stockade.commands.inputs import (
     describe,
     input_settings,
     listed,
-    open_labelled,
 )
-from stockade.commands.trainee import Trainee, open_trainee
+from stockade.commands.trainee import open_trainee
 from stockade.core import catalogue
 from stockade.core.borrowing import choose_device, isolated
 from stockade.core.errors import require
-from stockade.core.images import Images
 from stockade.core.progress import progress
 from stockade.core.ranks import current_ranks
 from stockade.federated.attacks import Attack
@@ -108,7 +106,7 @@ def federate(
         require(
             size * taking_part <= _MOST_VALUES, f"At most {_MOST_VALUES // size} clients of this model fit a round."
         )
-        images, tested, notes, doubts = _held_out(trainee, test_data, seed)
+        images, tested, notes, doubts = hold_out(trainee, test_data, seed, _TESTED)
         own = images[:0]
         if hasattr(aggregator, "rehearse"):
             images, own = split(images, max(len(images) // 10, 4), seed + 1)
@@ -143,16 +141,6 @@ def federate(
     report = FederationReport.of(simulation, model=network.cpu(), save_model=save_model, settings=settings, notes=notes)
     report.warnings += doubts
     return report.conclude(started, out, force)
-
-
-def _held_out(trainee: Trainee, test_data: object, seed: int) -> tuple[Images, Images, list[str], list[str]]:
-    images = trainee.images
-    if test_data is None:
-        images, tested = split(images, held_out_count(images, _TESTED), seed)
-    else:
-        tested = open_labelled(test_data, {"limit": _TESTED}, seed, trainee.model.card, trainee.classes)
-    images, notes, doubts = without_copies(images, tested, "training", most=0.1)
-    return images, tested, notes, doubts
 
 
 def _under_attack(simulation: Simulation, attack: Attack, share: float, target: int | str, seed: int) -> Simulation:

@@ -66,15 +66,16 @@ def leak(
         opened, claim = frozen_copy(given, device), claim_of(given)
         images = open_labelled(data, naming, seed, opened.card, opened)
         classes = max(count_outputs(opened, images[:2].pixels(device)), 2)
-        members, others, notes, doubts = as_trained(opened, images)
+        settings = input_settings(model, given, data, images, naming) | {"test_data": describe(test_data)}
+        members, others, notes, doubts = as_trained(opened, images, settings["data_sha256"])
         if test_data is not None:
             reading: Any = {key: naming.get(key) for key in ("classes", "size")}
             others = open_labelled(test_data, reading, seed, opened.card, opened)
             require(others.shape == members.shape, "--test-data must have the shape of --data. Give --size.")
         require(others, "leak needs images that the model never saw. Give --test-data.")
-        others, more, overlap = without_copies(distinct(others), members, "test", most=0.5)
+        others, more, overlap = without_copies(distinct(others), members, "test", most=0.5, originals="members")
         require(not overlap, "Most of --test-data is in --data too. Give images that the model never saw.")
-        notes += [note.replace("held-out ones", "members") for note in more]
+        notes += more
         require(min(len(members), len(others)) >= _FEWEST, f"leak needs {_FEWEST} members, and {_FEWEST} other images.")
 
         retrainer, seeds = Retrainer(opened, start, classes, device, notes), itertools.count(seed + 1)
@@ -93,7 +94,6 @@ def leak(
 
     if claim is None and "privacy" in opened.card.history:
         doubts.append("The model was changed after its private training, so its epsilon no longer holds.")
-    settings = input_settings(model, given, data, images, naming) | {"test_data": describe(test_data)}
     settings |= {"method": catalogue.spell(test), "start": describe(start), "seed": seed, "device": str(device)}
     notes = [*opened.card.notes, *images.notes, *dict.fromkeys(notes)]
     report = LeakReport.of(found, claim, inquiry.delta, settings=settings, notes=notes)

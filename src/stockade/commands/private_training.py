@@ -52,7 +52,7 @@ def train_privately(
     """Call it inside `isolated`. `changes` are to the recipe."""
     method = combination.objective
     assert isinstance(method, Private)
-    _check(combination, naming, threat, test_data)
+    _check(combination, threat, test_data)
     name = method.network if name is None else name
     encoder = method.takes_encoder or is_saved_encoder(name, naming.get("weights"))
     trainee = (open_headless_trainee if encoder else open_trainee)(name, data, naming, seed, device, blind=True)
@@ -132,14 +132,10 @@ def train_privately(
     )
 
 
-def _check(combination: Combination, naming: Naming, threat: Threat | None, test_data: object) -> None:
+def _check(combination: Combination, threat: Threat | None, test_data: object) -> None:
     method = catalogue.id_of(combination.objective)
     for part in map(catalogue.id_of, combination.parts):
         require(part in _SAFE_PARTS, f"{part} is outside {method}'s proof. It takes only {', '.join(_SAFE_PARTS)}.")
-    require(
-        not (naming.get("limit") or naming.get("first")),
-        f"{method} takes no --limit or --first, since one more image would change which others are taken.",
-    )
     require(threat is None or test_data is not None, "--eps is for an audit, which needs --test-data here.")
 
 

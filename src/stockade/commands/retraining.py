@@ -23,14 +23,17 @@ _RECIPE_KEYS = ("epochs", "batch_size", "rate", "weight_decay", "optimiser", "sc
 _OBJECTIVES, _PARTS = "objective or encoder-objective or private-objective", "training-addon or model-edit"
 
 
-def as_trained(model: Model, images: Images) -> tuple[Images, Images, list[str], list[str]]:
-    """Those of the images that `train` learned from, and those that it held out. Then notes and warnings."""
+def as_trained(model: Model, images: Images, digest: str | None = None) -> tuple[Images, Images, list[str], list[str]]:
+    """Those of the images that `train` learned from, and those that it held out. Then notes and warnings.
+
+    `digest` is that of the images, where it is known already.
+    """
     history, others = model.card.history, images[:0]
     if "training_images" not in history:
         return images, others, [], []
     doubt = "train may have held some of these images out. Counted as members, they make the leak look smaller."
-    if history.get("data") != images.digest():
-        return images, others, [doubt], []
+    if history.get("data") != (digest or images.digest()):
+        return images, others, [], [doubt]
     rest, held_out = split(images, held_out_count(images), history["seed"])
     members, others = (rest, held_out) if held_out.digest() == history["held_out"] else (images, others)
     watched = len(members) - history["training_images"]

@@ -13,15 +13,7 @@ import torch
 
 from stockade.backdoors.encoders.simclr import SimClr
 from stockade.commands.auditing import audit
-from stockade.commands.holding_out import (
-    AUDITED,
-    OVERLAP,
-    held_out_count,
-    shuffled,
-    split,
-    split_by_content,
-    without_copies,
-)
+from stockade.commands.holding_out import hold_out, split, without_copies
 from stockade.commands.inputs import (
     ModelName,
     Naming,
@@ -31,7 +23,6 @@ from stockade.commands.inputs import (
     describe,
     input_settings,
     listed,
-    open_labelled,
 )
 from stockade.commands.pretraining import pretrain
 from stockade.commands.private_training import train_privately
@@ -129,8 +120,9 @@ def train(
     objective, name = combination.objective, catalogue.id_of(combination.objective)
     if hasattr(objective, "run"):
         require(minutes is None and ranks.size == 1, f"{name} takes no --minutes, and runs without torchrun.")
+    by_content = getattr(objective, "by_content", False)
     require(
-        not (getattr(objective, "by_content", False) and (naming.get("limit") or naming.get("first"))),
+        not ((by_content or isinstance(objective, Private)) and (naming.get("limit") or naming.get("first"))),
         f"{name} takes no --limit or --first, since one more image would change which others are taken.",
     )
 
@@ -152,7 +144,10 @@ def train(
             model = opened[0] = load(opened[0], mean=naming.get("mean"), std=naming.get("std"))
         trainee = _open(model, data, naming, objective, seed, device)
         settings = input_settings(model, trainee.model, data, trainee.images, naming)
-        images, held_out, notes, doubts = _hold_out(trainee, test_data, objective, seed)
+        images, held_out, notes, doubts = hold_out(trainee, test_data, seed, by_content=by_content)
+        overlaps = bool(doubts)
+        if by_content and trainee.pretrained:
+            doubts += ["The members share their starting weights. The proof holds only if those never saw this data."]
         sources, more_notes, more_doubts = ready(opened, combination.teacher == "features", trainee, device)
         notes, doubts, audited = notes + more_notes, doubts + more_doubts, held_out.digest()
         insiders = {"starting model": trainee.model} if trainee.knows_task else {}
@@ -167,7 +162,7 @@ def train(
         for judged in (held_out, course.validation and course.validation.images):
             if extra and judged:
                 extra, more_notes, more_doubts = without_copies(extra, judged, "extra", most=0.9)
-                notes, doubts = notes + more_notes, doubts + more_doubts
+                notes, doubts, overlaps = notes + more_notes, doubts + more_doubts, overlaps or bool(more_doubts)
         course = replace(course, extra=extra, teachers=sources, ranks=ranks, store=store)
         require(course.batches_per_epoch, f"Training needs at least {2 * ranks.size} images, besides those held out.")
 
@@ -206,7 +201,7 @@ def train(
         notes=notes_on(trainee, network, course, rate is not None) + notes + note_on_sifting(history, images),
         settings=settings | how | named | inputs | {"device": str(device), "speed": asdict(course.speed)},
         validation_images=len(course.validation.images) if course.validation else 0,
-        overlaps=any(OVERLAP in doubt for doubt in doubts),
+        overlaps=overlaps,
         audit=closing,
         model=network.cpu(),
         save_model=save_model,
@@ -238,25 +233,6 @@ def _open(
         return open_trainee("small-cnn" if model is None else model, data, naming, seed, device)
     require(model is not None, f"{catalogue.id_of(objective)} needs an encoder. Give --model.")
     return replace(open_headless_trainee(model or "", data, naming, seed, device), pretrained=False)  # the head is new
-
-
-def _hold_out(
-    trainee: Trainee, test_data: object, objective: Objective, seed: int
-) -> tuple[Images, Images, list[str], list[str]]:
-    """The images to learn from and those to audit, then notes and warnings."""
-    images, by_content = trainee.images, getattr(objective, "by_content", False)
-    if test_data is not None:
-        held_out = open_labelled(test_data, {"limit": AUDITED}, seed, trainee.model.card, trainee.classes)
-    elif by_content:
-        images, held_out = split_by_content(images)
-        held_out = shuffled(held_out, seed)  # only the first are audited, and files come class by class
-        require(images and held_out, "There are too few images to hold some out. Give --test-data.")
-    else:
-        images, held_out = split(images, held_out_count(images), seed)
-    images, notes, doubts = without_copies(images, held_out, "training", most=0 if by_content else 0.1)
-    if by_content and trainee.pretrained:
-        doubts.append("The members share their starting weights. The proof holds only if those never saw this data.")
-    return images, held_out[:AUDITED], notes, doubts
 
 
 def _plan(

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
+from stockade.core.classifier import Classifier
 from stockade.core.errors import require
 from stockade.core.images import Images, joined
 from stockade.core.model import Model
@@ -32,10 +33,14 @@ class Inquiry:
     retrain: Callable[[Images, Any], Retrained]  # a new model by the same recipe, with that objective or a changed one
     delta: float
     device: torch.device
+    _tuned: dict[Model, Classifier] = field(default_factory=dict, init=False)
 
     def margins(self, model: Model, images: Images, mirrored: bool = False) -> Tensor:
         """The log-odds of each image's label. They rank as the loss does, and never saturate."""
-        read, parts = Subject.prepare(model.to(self.device).eval(), images, self.device).tuned, []
+        if model not in self._tuned:
+            self._tuned.clear()  # so that shadow models do not pile up
+            self._tuned[model] = Subject.prepare(model.to(self.device).eval(), images, self.device).tuned
+        read, parts = self._tuned[model], []
         for chunk in images.chunks():
             assert chunk.labels is not None
             pixels = chunk.pixels(self.device)

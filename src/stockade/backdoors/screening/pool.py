@@ -117,7 +117,7 @@ class EachInput:
             count = min(len(trusted) // 2, 1000)
             learning, calibrating = trusted[:count], trusted[count:]
         check_threshold(pool, len(calibrating) if calibrating else None)  # before the long work
-        front = suspect.subject.pipeline([], "rough" if suspect.subject.tuned.rough_forward else "tuned")
+        front = suspect.front(rough=True)
         lesson = Lesson(suspect.model, suspect.subject, learning, front, Linf(8 / 255), suspect.seed, suspect.device)
         state = self.detector.fit(lesson) if hasattr(self.detector, "fit") else State()
         pool.notes.extend(lesson.notes)
