@@ -27,7 +27,7 @@ from stockade.core import catalogue
 from stockade.core.borrowing import choose_device, isolated
 from stockade.core.errors import require
 from stockade.core.progress import progress
-from stockade.core.ranks import current_ranks
+from stockade.core.ranks import require_one_process
 from stockade.federated.attacks import Attack
 from stockade.federated.baffle import Baffle
 from stockade.federated.roles import Aggregator
@@ -94,7 +94,7 @@ def federate(
     require(not gates or gates[0].quorum <= clients, "baffle's quorum is more than the clients. Lower quorum=.")
     taking_part, fewest = max(round(fraction * clients), 1), getattr(aggregator, "fewest", 1)
     require(taking_part >= fewest, f"{catalogue.id_of(aggregator)} needs {fewest} clients in each round.")
-    require(current_ranks().size == 1, "This command runs in one process. Start it without torchrun.")
+    require_one_process("federate")
     check_options(naming, Naming)
     FederationReport.check_destination(out, force)
     seed, device, name = check_seed(seed), choose_device(device), "small-cnn" if model is None else model

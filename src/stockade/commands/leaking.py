@@ -25,7 +25,7 @@ from stockade.commands.retraining import Retrainer, as_trained
 from stockade.core import catalogue
 from stockade.core.borrowing import choose_device, isolated
 from stockade.core.errors import require
-from stockade.core.ranks import current_ranks
+from stockade.core.ranks import require_one_process
 from stockade.core.subject import count_outputs
 from stockade.privacy.guarantee import claim_of
 from stockade.privacy.membership import Inquiry, Leakage, LeakTest
@@ -56,7 +56,7 @@ def leak(
         start: For a method that retrains: the model that this one was fine-tuned from.
     """
     started, test = time.perf_counter(), catalogue.resolve(method or "loss-membership", "leak-test", LeakTest)
-    require(current_ranks().size == 1, "This command runs in one process. Start it without torchrun.")
+    require_one_process("leak")
     check_options(naming, Naming)
     LeakReport.check_destination(out, force)
     seed, device = check_seed(seed), choose_device(device)

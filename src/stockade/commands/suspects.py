@@ -24,7 +24,7 @@ from stockade.core.images import Images
 from stockade.core.model import Model
 from stockade.core.outputs import OutputKind
 from stockade.core.progress import Deadline, OutOfTime
-from stockade.core.ranks import current_ranks
+from stockade.core.ranks import require_one_process
 from stockade.core.subject import Subject, count_outputs
 from stockade.files.folder import CARD_FILE, is_model_folder, read_card, read_json
 from stockade.reports.robustness import percent
@@ -97,7 +97,7 @@ def open_suspect(
 
     As an `encoder` the model answers with its features, and every image has the label 0.
     """
-    require(current_ranks().size == 1, "This command runs in one process. Start it without torchrun.")
+    require_one_process("This command")
     opened, notes = open_model(name, naming, HEADLESS if encoder else None), list[str]()
     if isinstance(opened, Guarded):
         notes.append("The model's guards were left out: a backdoor lies in its weights.")
