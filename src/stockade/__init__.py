@@ -25,6 +25,7 @@ if TYPE_CHECKING:
         repair,
         scan,
         screen,
+        serve,
         train,
     )
 
@@ -50,6 +51,7 @@ __all__ = [
     "repair",
     "scan",
     "screen",
+    "serve",
     "train",
 ]
 

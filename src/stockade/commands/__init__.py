@@ -12,6 +12,7 @@ from stockade.commands.planting import plant
 from stockade.commands.repairing import repair
 from stockade.commands.scanning import scan
 from stockade.commands.screening import screen
+from stockade.commands.serving import serve
 from stockade.commands.training import train
 from stockade.core.threats import L0, L1, L2, Linf
 from stockade.files.models import load
@@ -35,5 +36,6 @@ __all__ = [
     "repair",
     "scan",
     "screen",
+    "serve",
     "train",
 ]

@@ -151,7 +151,7 @@ def _parse(record: dict[str, Any]) -> Card:
         mean=per_channel("mean", preprocessing["mean"]),
         std=per_channel("std", preprocessing["std"]),
         channels=channels,
-        framing=None if preprocessing["framing"] is None else _framing(preprocessing["framing"]),
+        framing=None if preprocessing["framing"] is None else parse_framing(preprocessing["framing"]),
         class_names=None if names is None else tuple(names),
         logits=logits,
         heads=tuple(heads),
@@ -169,7 +169,7 @@ def _architecture(record: Any) -> dict[str, Any]:
     return record
 
 
-def _framing(record: Any) -> Framing:
+def parse_framing(record: Any) -> Framing:
     _fields(record, "framing", ("size", "crop", "interpolation"))
     size, crop, interpolation = record["size"], record["crop"], record["interpolation"]
     _expect(isinstance(size, list) and len(size) == 2 and all(map(_is_count, size)), "size", "[height, width]")

@@ -1,0 +1,1 @@
+"""A model and its guards behind the REST API of the Open Inference Protocol."""
