@@ -26,6 +26,7 @@ if TYPE_CHECKING:
         scan,
         screen,
         serve,
+        steal,
         train,
     )
 
@@ -52,6 +53,7 @@ __all__ = [
     "scan",
     "screen",
     "serve",
+    "steal",
     "train",
 ]
 

@@ -155,6 +155,19 @@ class _L2(_Descent):
         return self.rounds >= self.options.rounds
 
 
+class _FirstCrossing(_Descent):
+    def review(self, iterate: _Iterate) -> Tensor:
+        self.search.closest[self.search.rows] = (self.search.problem.clean + iterate.offsets).clamp(0, 1)
+        return iterate.solved | (self.steps > self.options.steps)
+
+
+def first_crossing(model: Classifier, problem: Problem, constant: float, steps: int) -> Tensor:
+    """The L2 attack with one c. Each row stops at its first success, or else keeps its last point."""
+    search = Search.begin(model, problem)
+    _FirstCrossing(CarliniWagner(steps=steps, first_constant=constant), search).run(model)
+    return search.closest
+
+
 class _Linf(_Descent):
     """Penalise only what exceeds tau, and lower tau after each success."""
 

@@ -9,7 +9,6 @@ import stockade
 from stockade.cli.options import (
     RunOptions,
 )
-from stockade.core.numbers import format_eps
 from stockade.core.progress import is_first_process
 
 if TYPE_CHECKING:
@@ -29,9 +28,8 @@ def conclude(report: "Report", run: RunOptions | None) -> int:
     if not is_first_process():
         return 0  # torchrun would kill the first one before it had spoken
     print(report.finding)
-    curve = getattr(report, "curve", [])
-    for point in curve if len(curve) > 1 else []:
-        print(f"  eps {format_eps(point['eps']):>8}: {point['robust_accuracy']:6.1%} ({point['robust_correct']:,})")
+    for line in report.lines():
+        print(line)
     found = [check["detail"] for check in getattr(report, "checks", []) if check["found"]]
     for note in report.notes + [detail for detail in found if detail not in report.warnings]:
         print(f"Note: {note}")

@@ -174,6 +174,7 @@ def guard(
     eps: str | None = None,
     norm: str = "linf",
     test_data: Path | None = None,
+    extra_data: Path | None = None,
     false_alarms: float = 0.05,
     audited: int | None = None,
     minutes: float | None = None,
@@ -182,7 +183,7 @@ def guard(
     reading: DataOptions | None = None,
     run: RunOptions | None = None,
 ) -> int:
-    """Put detectors and purifiers in front of a model, and audit what they are worth.
+    """Put detectors, purifiers or defences against theft in front of a model.
 
     Args:
         model: As for audit.
@@ -191,8 +192,9 @@ def guard(
         eps: The budget to fit and audit at. By default 8/255, or 0.3 for small grey images.
         norm: linf or l2.
         test_data: Images that the model was not trained on, for thresholds and audit. By default part of --data.
+        extra_data: For adaptive-misinformation and bodame: images of other things, like those that a thief may send.
         false_alarms: The share of clean images that each detector may reject.
-        audited: Images in the closing audit: by default 200, or 32 behind a slow guard. 0 skips it.
+        audited: Images in the closing audit: by default 200, 32 behind a slow guard, and 0 against theft.
         minutes: A limit on that audit.
         outputs: What the model returns, in place of the guess.
     """
@@ -200,4 +202,4 @@ def guard(
     options = keywords(naming, reading, run)
     options.update(test_data=test_data, false_alarms=false_alarms, audited=audited, minutes=minutes, outputs=outputs)
     threat = None if eps is None else one_threat(norm, eps)
-    return conclude(stockade.guard(model, data, threat, method=method, **options), run)
+    return conclude(stockade.guard(model, data, threat, method=method, extra_data=extra_data, **options), run)

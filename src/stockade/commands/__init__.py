@@ -13,6 +13,7 @@ from stockade.commands.repairing import repair
 from stockade.commands.scanning import scan
 from stockade.commands.screening import screen
 from stockade.commands.serving import serve
+from stockade.commands.stealing import steal
 from stockade.commands.training import train
 from stockade.core.threats import L0, L1, L2, Linf
 from stockade.files.models import load
@@ -37,5 +38,6 @@ __all__ = [
     "scan",
     "screen",
     "serve",
+    "steal",
     "train",
 ]

@@ -93,6 +93,11 @@ def audit(
     report.not_tried = findings.not_tried(threats[0])
     signs, classes, searched = log.signs, subject.judge.readout.classes, report.finished and bool(log.stages)
     survivors = report.curve[0]["robust_correct"] if threats[-1].eps else report.robust_correct
+    if relabels := any(guard.has("respond") for guard in subject.guards):
+        report.warnings.append(
+            "A guard changes some labels on purpose. An attacker with many queries can look for those, and this "
+            "search did not, so the figure may be too high and passes no gate. Audit the bare model."
+        )
     if subject.guards and not adaptive:
         report.warnings.append("This method does not know the model's guards, so the figure may be far too high.")
     elif subject.guards and report.guards and report.finished:
@@ -109,7 +114,10 @@ def audit(
         report.comparable_with_robustbench = classes >= 4
     if min_robust is not None:
         trusted = report.finished and not findings.is_groundless(signs, survivors) and (adaptive or not subject.guards)
-        report.min_robust, report.passed = float(min_robust), bool(trusted and report.robust_accuracy >= min_robust)
+        report.min_robust, report.passed = (
+            float(min_robust),
+            bool(trusted and not relabels and report.robust_accuracy >= min_robust),
+        )
     return report.conclude(*examination.ending)
 
 

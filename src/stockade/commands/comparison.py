@@ -11,6 +11,7 @@ from stockade.commands.encoder_rows import EncoderRow
 from stockade.commands.guard_rows import GuardRow
 from stockade.commands.inputs import describe, listed
 from stockade.commands.rows import Column, Row, Trial, check_models
+from stockade.commands.theft_rows import TheftRow
 from stockade.core.errors import InputError, require
 from stockade.core.ranks import current_ranks
 from stockade.core.threats import threat_named
@@ -18,6 +19,14 @@ from stockade.files.experiment import read_experiment
 from stockade.reports.comparison import ComparisonReport
 from stockade.reports.encoder_table import EncoderTable
 from stockade.reports.guard_table import GuardTable
+from stockade.reports.theft_table import TheftTable
+
+# The setting that marks each other kind of table, and its row and report. The first that a file has decides.
+_TABLES: dict[str, Any] = {
+    "shadow": (EncoderRow, EncoderTable),
+    "queries": (TheftRow, TheftTable),
+    "guards": (GuardRow, GuardTable),
+}
 
 
 def compare(
@@ -45,10 +54,11 @@ def compare(
     started, read = time.perf_counter(), read_experiment(experiment, listed(trust))
     given: dict[str, Any] = {"data": data, "test_data": test_data, "seeds": None if seed is None else [seed]}
     shared = read.shared | {name: value for name, value in given.items() if value is not None}
-    encoders = any("shadow" in settings for settings in (shared, *read.runs))
-    require(encoders or "data" in shared, f'{experiment} names no data. Add data = "...", or give --data.')
-    require(encoders or "eps" in shared, f'{experiment} names no budget. Add one, as in eps = "8/255".')
-    threat = None if encoders else threat_named(shared.pop("norm", "linf"), shared.pop("eps"))
+    kind = next((key for key in _TABLES for settings in (shared, *read.runs) if key in settings), None)
+    unattacked = kind in ("shadow", "queries")
+    require(unattacked or "data" in shared, f'{experiment} names no data. Add data = "...", or give --data.')
+    require(unattacked or "eps" in shared, f'{experiment} names no budget. Add one, as in eps = "8/255".')
+    threat = None if unattacked else threat_named(shared.pop("norm", "linf"), shared.pop("eps"))
     seeds = shared.pop("seeds", [0])
     require(0 < len(seeds) == len(set(seeds)), f"{experiment}: seeds must list one or more different numbers.")
     runs = [shared | own for own in (*read.runs, *({"method": one} for one in listed(method)))]
@@ -56,21 +66,18 @@ def compare(
 
     # Everything is checked before the first row trains.
     bases = [Row.checked(base, threat, number, is_base=True) for number, base in enumerate(read.bases, 1)]
-    guarded = any("guards" in run for run in runs)
     require(
-        not guarded or (all("guards" in run for run in runs) and not read.attacks),
+        kind != "guards" or (all("guards" in run for run in runs) and not read.attacks),
         f"{experiment}: rows with guards make a table of their own, without other rows or attacks.",
     )
-    require(not (encoders and read.attacks), f"{experiment}: a table of encoders has no attacks.")
-    form: Any = (
-        (EncoderRow, EncoderTable) if encoders else (GuardRow, GuardTable) if guarded else (Row, ComparisonReport)
-    )
+    require(not (unattacked and read.attacks), f"{experiment}: a table of encoders or of thefts has no attacks.")
+    form = _TABLES[kind] if kind else (Row, ComparisonReport)
     rows = [form[0].checked(run, threat, number) for number, run in enumerate(runs, 1)]
     columns = [Column.checked(entry, threat) for entry in read.attacks if threat]
-    for kind, group in (("bases", bases), ("rows", rows), ("attacks", columns)):
+    for plural, group in (("bases", bases), ("rows", rows), ("attacks", columns)):
         names = [one.name for one in group]
         for name in names:
-            require(names.count(name) == 1, f"Two {kind} are called {name!r}. Give each a name of its own.")
+            require(names.count(name) == 1, f"Two {plural} are called {name!r}. Give each a name of its own.")
     for number, model in enumerate([*bases, *rows]):
         check_models(model.name, model.settings, [base.name for base in bases[:number]])
     current_ranks().once(lambda: ComparisonReport.check_destination(out, force or resume))

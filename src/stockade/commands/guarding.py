@@ -24,6 +24,7 @@ from stockade.commands.inputs import (
     frozen_copy,
     input_settings,
     listed,
+    open_images,
     open_labelled,
     open_model,
     with_training_noise,
@@ -40,11 +41,13 @@ from stockade.core.ranks import require_one_process
 from stockade.core.statistics import wilson_interval
 from stockade.core.subject import Subject
 from stockade.core.threats import Linf, Threat
+from stockade.extraction.costs import Costs, is_against_theft
 from stockade.files.folder import save_model
 from stockade.guards.fitting import after, check_stack, fit_guard, is_calibrated, resolve_guard
 from stockade.guards.lesson import Lesson
 from stockade.reports.guarding import GuardReport
 from stockade.reports.robustness import percent
+from stockade.reports.theft import honest_sentence
 
 _DEFAULT = "mahalanobis"
 _CHECKED, _CALIBRATING = 1000, 2000  # held-out images, at most
@@ -58,6 +61,7 @@ def guard(
     *,
     method: str | object | Sequence[object] | None = None,
     test_data: object = None,
+    extra_data: object = None,
     false_alarms: float = 0.05,
     audited: int | None = None,
     minutes: float | None = None,
@@ -68,19 +72,27 @@ def guard(
     force: bool = False,
     **naming: Unpack[Naming],
 ) -> GuardReport:
-    """Put detectors and purifiers in front of a model, then audit it. The result is `report.model`.
+    """Put detectors, purifiers or defences against theft in front of a model. The result is `report.model`.
 
     Args:
         data: Clean, labelled images for the guards to learn from.
         threat: What they learn against and are audited at. By default Linf 8/255, or 0.3 for small grey images.
         method: A guard or several, input side first, by id or as objects. The default is "mahalanobis".
         test_data: Images that the model was not trained on, for thresholds and audit. By default part of `data`.
+        extra_data: For adaptive-misinformation and bodame: images of other things, like those that a thief may send.
         false_alarms: The share of clean images that each detector may reject.
-        audited: How many images the closing audit takes: by default 200, or 32 behind a slow guard. 0 skips it.
+        audited: How many images the closing audit takes: by default 200, or 32 behind a slow guard, or none if
+            all the guards are against theft. 0 skips it.
         minutes: A limit on that audit.
     """
     started, methods = time.perf_counter(), [resolve_guard(one) for one in listed(method) or [_DEFAULT]]
     check_guarding(methods, threat, false_alarms, audited)
+    require(
+        extra_data is None or any(hasattr(one, "takes_extra_data") for one in methods),
+        "None of these guards uses --extra-data. Leave it out.",
+    )
+    against_theft = list(map(is_against_theft, methods))
+    audited = 0 if audited is None and all(against_theft) else audited
     check_options(naming, Naming)
     Deadline.after(minutes)  # checks them
     require_one_process("guard")
@@ -104,11 +116,15 @@ def guard(
         fitting, calibrating, checking, notes, doubts = _divided(images, given, methods, false_alarms, seed)
         if threat is None:
             threat = Linf(0.3 if images.shape[0] == 1 and max(images.shape[1:]) <= 32 else 8 / 255)
-            notes.append(f"No --eps was given, so the guards were fitted and audited at {threat}.")
+            if audited != 0 or not all(against_theft):
+                notes.append(f"No --eps was given, so the guards were fitted and audited at {threat}.")
+        extra = None
+        if extra_data is not None:
+            extra = open_images(extra_data, {"limit": len(fitting)}, seed, replace(bare.card, class_names=None))
 
         subject = Subject.prepare(bare, checking, device, outputs=outputs)
         subject, guards = subject.bare or subject, []
-        lesson = Lesson(bare, subject, fitting, subject.pipeline([], "tuned"), threat, seed, device)
+        lesson = Lesson(bare, subject, fitting, subject.pipeline([], "tuned"), threat, seed, device, extra, calibrating)
         for one in methods:
             guards.append(fit_guard(one, lesson, calibrating, false_alarms))
             notes += [f"{catalogue.id_of(one)}: {note}" for note in lesson.notes]
@@ -117,12 +133,13 @@ def guard(
         slow = any(getattr(one, "slow", False) for one in methods)
         checked = checking[: _CHECKED // 4 if slow and not any(map(is_calibrated, methods)) else None]
         counts = _counts(guarded, subject, checked, device)
+        costs = Costs.of(guarded, checked, device) if any(against_theft) else None
         learned = bare.card.history.get("data") == settings["data_sha256"] or counts["bare_correct"] >= 0.995 * len(
             checked
         )
         if len(calibrating) and given is None and learned:
             doubts.append(
-                "The model may have been trained on these images. If so, new images will be rejected more often than "
+                "The model may have been trained on these images. If so, new images will be flagged more often than "
                 "was asked. Give others as --test-data."
             )
 
@@ -143,9 +160,14 @@ def guard(
     unaudited = (
         f"Behind its guards the model gets {percent(kept)} of {len(checked):,} images right. It was not audited."
     )
+    finding, honest = closing.finding if closing else unaudited, costs.figures() if costs else None
+    if honest:
+        settings["extra_data"] = describe(extra_data)
+        finding = honest_sentence(honest) + ("" if all(against_theft) and not closing else f" {finding}")
+        notes.append("stockade steal measures what a thief can still get, and stockade serve runs any monitors.")
     report = GuardReport(
         command="guard",
-        finding=closing.finding if closing else unaudited,
+        finding=finding,
         warnings=doubts,
         notes=[*opened.card.notes, *images.notes, *notes],
         settings=settings,
@@ -153,6 +175,8 @@ def guard(
         false_alarm_rate=counts["rejected"] / len(checked),
         false_alarm_interval=wilson_interval(counts["rejected"], len(checked)),
         audit=closing,
+        honest=honest,
+        costs=costs,
         model=guarded.cpu(),
         save_model=save_model,
         **counts,
@@ -175,7 +199,8 @@ def _divided(
     images: Images, given: Images | None, methods: Sequence[object], false_alarms: float, seed: int
 ) -> tuple[Images, Images, Images, list[str], list[str]]:
     """Images to fit on, to set thresholds on and to check on, each in random order. Then notes and warnings."""
-    learns, calibrates = any(hasattr(one, "fit") for one in methods), any(map(is_calibrated, methods))
+    learns = any(hasattr(one, "fit") for one in methods)
+    calibrates = any(is_calibrated(one) or getattr(one, "needs_held_out", False) for one in methods)
     require(len(images) >= 8, f"guard needs at least 8 images, not {len(images)}.")
     if given is None:
         share = len(images) if not learns else len(images) // (2 if calibrates else 5)

@@ -69,8 +69,8 @@ class Row:
         try:
             Recipe(**{item.name: run[item.name] for item in fields(Recipe) if item.name in run})
             check_paths(run)
-            misplaced = ", ".join(run.keys() & {"audited", "false_alarms", *ENCODER_KEYS})
-            require(not misplaced, f"{misplaced} is for rows with guards, or with a shadow set.")
+            misplaced = ", ".join(run.keys() & {"audited", "false_alarms", "substitute", "guard_data", *ENCODER_KEYS})
+            require(not misplaced, f"{misplaced} is for rows with guards, queries or a shadow set.")
             threat, teachers = threat and own_threat(run, threat), len(run.get("teacher", ()))
             plan, _ = combine(
                 method, addons, threat, extra_data="extra_data" in run, teachers=teachers, student="model" in run

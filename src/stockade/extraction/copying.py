@@ -53,7 +53,7 @@ def imitate(
     temperature: float = 1,
     speed: Speed | None = None,
 ) -> nn.Module:
-    """`student`, which gives logits, trained in place. An image whose answer is all zeros was refused, and is left out."""
+    """`student`, which gives logits, trained in place. An answer of all zeros was refused, and is left out."""
     answered = answers.sum(1) > 0
     require(answered.sum() >= 2, "The model answered fewer than 2 of the queries, which is too few to learn from.")
     images, answers = images[answered], answers[answered]

@@ -17,12 +17,12 @@ _CLASS = "a class's number or name"
 _KINDS = {
     **dict.fromkeys(("name", "method", "model", "weights", "data", "test_data", "extra_data", "classes"), _TEXT),
     **dict.fromkeys(("norm", "optimiser", "schedule", "logits", "teacher_weights"), _TEXT),
-    **dict.fromkeys(("shadow", "references", "trusted", "head"), _TEXT),
+    **dict.fromkeys(("shadow", "references", "trusted", "head", "substitute", "guard_data"), _TEXT),
     **dict.fromkeys(("with", "teacher", "guards", "defences"), _TEXTS),
     **dict.fromkeys(("epochs", "batch_size", "limit", "first", "audited", "shadow_limit", "head_epochs"), _COUNT),
     **dict.fromkeys(("minutes", "rate", "weight_decay", "false_alarms"), _NUMBER),
     **dict.fromkeys(("mean", "std", "teacher_mean", "teacher_std"), _NUMBERS),
-    **dict.fromkeys(("seeds", "size"), _COUNTS),
+    **dict.fromkeys(("seeds", "size", "queries"), _COUNTS),
     "augment": _SWITCH,
     "eps": _BUDGET,
     "target": _CLASS,
@@ -36,7 +36,7 @@ _TYPES: dict[str, list[type]] = {
     _CLASS: [int, str],
     _BUDGET: [int, float, str],
 }
-DATA_KEYS = ("data", "test_data", "extra_data", "shadow", "references", "trusted")
+DATA_KEYS = ("data", "test_data", "extra_data", "shadow", "references", "trusted", "guard_data")
 _LISTS = (_TEXTS, _NUMBERS, _COUNTS)
 _FOR_ALL = ("data", "test_data", "norm", "eps", "seeds", "limit", "first", "classes")  # or the rows would not compare
 
@@ -86,8 +86,9 @@ def read_experiment(file: str | Path, trusted: Collection[str | Path] = ()) -> E
             )
         return own
 
-    # Some guards work on simple images only, and an encoder serves many tasks, so those rows may differ in data.
-    apart = "shadow" in shared or any(key.lower() in ("guards", "shadow") for row in rows for key in row)
+    # Some guards work on simple images only, an encoder serves many tasks, and thieves have different pools.
+    # So those rows may differ in data.
+    apart = any(key.lower() in ("guards", "shadow", "queries") for row in (shared, *rows) for key in row)
     return Experiment(
         shared,
         read("run", rows, (), ("seeds",) if apart else _FOR_ALL),
@@ -131,7 +132,7 @@ def _located(key: str, text: str, where: str, place: _Place) -> str:
         return text
     if key in ("weights", "teacher_weights", "classes", *DATA_KEYS):
         return str(folder / Path(text).expanduser())
-    if key in ("method", "with", "guards", "head", "defences", "model", "teacher") and ".py:" in text:
+    if key in ("method", "with", "guards", "head", "defences", "model", "teacher", "substitute") and ".py:" in text:
         file, _, rest = text.rpartition(".py:")
         code = (folder / Path(f"{file}.py").expanduser()).resolve()
         require(
@@ -139,7 +140,11 @@ def _located(key: str, text: str, where: str, place: _Place) -> str:
             f"{where} names code, which a file never runs unasked. If you trust it, add --trust {code}",
         )
         return f"{folder / Path(file).expanduser()}.py:{rest}"
-    if key in ("model", "teacher") and not zoo.knows(text) and (folder / Path(text).expanduser()).exists():
+    if (
+        key in ("model", "teacher", "substitute")
+        and not zoo.knows(text)
+        and (folder / Path(text).expanduser()).exists()
+    ):
         path = str((folder / Path(text).expanduser()).absolute())
         require(".py:" not in path, f"{where}: the path {path} would be read as code. Rename it.")
         return path

@@ -63,6 +63,8 @@ class Lesson:
     threat: Threat
     seed: int
     device: torch.device
+    extra: Images | None = None  # for a guard that `takes_extra_data`
+    held_out: Images | None = None  # for one that `needs_held_out`; nothing else learns from them
     notes: list[str] = field(default_factory=list)  # for the report
 
     @property

@@ -20,7 +20,7 @@ from stockade.guards.lesson import Lesson, attacks_named
 from stockade.training.objectives.one_step import Standard
 
 _ACTIVATIONS = {"relu", "relu6", "leaky_relu", "elu", "gelu", "silu", "hardswish", "hardtanh", "mish", "tanh"}
-_FINE_TUNING: dict[str, Any] = {"optimiser": "sgd", "batch_size": 64, "augment": None}
+FINE_TUNING: dict[str, Any] = {"optimiser": "sgd", "batch_size": 64, "augment": None}
 
 
 class _Pruning(TorchFunctionMode):
@@ -72,7 +72,7 @@ class StochasticActivationPruning:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Retrained:
+class Retrained:
     epochs: int = 2
     last: ClassVar = True
 
@@ -88,7 +88,7 @@ class _Retrained:
 
 
 @dataclass(frozen=True, kw_only=True)
-class RandomEnsemble(_Retrained):
+class RandomEnsemble(Retrained):
     """Answer each image with one of several models, picked at random. One perturbation usually fools them all.
 
     Besides the model itself they are copies, fine-tuned for `epochs` from other seeds or, with `fresh`, trained anew.
@@ -110,7 +110,7 @@ class RandomEnsemble(_Retrained):
         for member in others:
             for layer in member.modules() if self.fresh else ():
                 getattr(layer, "reset_parameters", lambda: None)()
-            lesson.train(member, Standard(), self.epochs, rate=0.1 if self.fresh else 0.002, **_FINE_TUNING)
+            lesson.train(member, Standard(), self.epochs, rate=0.1 if self.fresh else 0.002, **FINE_TUNING)
         return State(net=others)
 
     def classify(self, pixels: Tensor, context: Context) -> Tensor:
@@ -152,7 +152,7 @@ class _ReadingBits(nn.Module):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Thermometer(_Retrained):
+class Thermometer(Retrained):
     """Turn each value v into `levels` bits, the kth being v >= k / levels, for a copy of the network to learn from.
 
     The copy's first convolution is widened to take them, and it is fine-tuned for `epochs`. Buckman et al. 2018.
@@ -176,14 +176,14 @@ class Thermometer(_Retrained):
             raise InputError(
                 f"thermometer: its first convolution must read the image itself ({first_line(error)})."
             ) from error
-        return State(net=lesson.train(net, Standard(), self.epochs, rate=0.002, **_FINE_TUNING))
+        return State(net=lesson.train(net, Standard(), self.epochs, rate=0.002, **FINE_TUNING))
 
     def classify(self, pixels: Tensor, context: Context) -> Tensor:
         return context.state.net(pixels).reshape(len(pixels), -1)
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExtraClass(_Retrained):
+class ExtraClass(Retrained):
     """A copy of the model learns one more class, for attacked images, and answers in its place.
 
     The score is that class's logit less the best of the others. Grosse et al. 2017.
@@ -212,7 +212,7 @@ class ExtraClass(_Retrained):
         attacked = lesson.examples(self.attack, in_8_bits=True, most=len(lesson.raw)).attacked
         labels = torch.cat([lesson.labels, lesson.labels.new_full((len(attacked),), lesson.classes)])
         data = torch.cat([lesson.pixels, attacked]), labels
-        return State(layout, lesson.train(net, Standard(), self.epochs, data, rate=0.02, **_FINE_TUNING))
+        return State(layout, lesson.train(net, Standard(), self.epochs, data, rate=0.02, **FINE_TUNING))
 
     def score(self, pixels: Tensor, context: Context) -> Tensor:
         logits = self._logits(pixels, context)

@@ -144,3 +144,30 @@ def rounds_chart(rounds: list[dict[str, Any]]) -> str:
     axes.set(ylim=(0, 100))
     axes.figure.legend(frameon=False, loc="outside upper center", ncols=2)
     return _svg(axes)
+
+
+def theft_chart(curve: list[dict[str, Any]]) -> str:
+    axes = _axes("Queries", "Agreement with the model (%)")
+    for attacker in dict.fromkeys(point["attacker"] for point in curve):
+        points = [(point["queries"], 100 * point["agreement"]) for point in curve if point["attacker"] == attacker]
+        axes.plot(*zip(*points, strict=True), "o--" if attacker == "hard" else "o-", label=attacker, clip_on=False)
+    axes.set(xlim=(0, None), ylim=(0, 100))
+    axes.figure.legend(frameon=False, loc="outside upper center", ncols=3)
+    return _svg(axes)
+
+
+def answers_chart(before: torch.Tensor, after: torch.Tensor) -> str:
+    return _svg(answers_figure(before, after))
+
+
+def answers_figure(before: torch.Tensor, after: torch.Tensor) -> Any:
+    from sklearn.manifold import TSNE
+
+    axes, both = _axes("", ""), torch.cat([before[:500], after[:500]]).numpy()
+    places = TSNE(init="random", max_iter=500, random_state=0).fit_transform(both).reshape(2, -1, 2)
+    for colour, label, points in zip(_COLOURS, ("Without the guards", "With them"), places, strict=True):
+        axes.scatter(*points.T, s=7, color=colour, label=label, rasterized=True)
+    axes.set_axis_off()
+    axes.figure.set_dpi(120)
+    axes.figure.legend(frameon=False, loc="outside upper center", ncols=2)
+    return axes

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from stockade.core.guarded import Guarded
 from stockade.core.model import Model
+from stockade.extraction.costs import Costs
 from stockade.reports.report import NOT_JSON, Report, Writers
 from stockade.reports.robustness import RobustnessReport
 
@@ -23,6 +24,8 @@ class GuardReport(Report):
     false_alarm_rate: float
     false_alarm_interval: tuple[float, float]
     audit: RobustnessReport | None
+    honest: dict[str, Any] | None  # behind guards against theft: how the answers changed
+    costs: Costs | None = field(metadata=NOT_JSON)
     model: Guarded = field(metadata=NOT_JSON)
     save_model: Callable[[Model, Path], None] = field(metadata=NOT_JSON)
 

@@ -47,6 +47,10 @@ class Report:
 
         return render(self.template, self)
 
+    def lines(self) -> list[str]:
+        """What the command line prints under the finding."""
+        return []
+
     def writers(self) -> Writers:
         return {}
 

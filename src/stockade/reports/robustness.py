@@ -64,6 +64,12 @@ class RobustnessReport(Report):
         """Their adversarial examples, as NCHW floats. This reads all of them into memory."""
         return self.tally.examples(self.tally.broken_positions)
 
+    def lines(self) -> list[str]:
+        return [
+            f"  eps {format_eps(point['eps']):>8}: {point['robust_accuracy']:6.1%} ({point['robust_correct']:,})"
+            for point in (self.curve if len(self.curve) > 1 else [])
+        ]
+
     def writers(self) -> Writers:
         pngs = partial(write_pngs, self.tally) if self.png else None
         return {"adversarial.npz": partial(write_npz, self.tally), "adversarial-png": pngs}
