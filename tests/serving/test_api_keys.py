@@ -18,6 +18,7 @@ def read(tmp_path, text, encoding="utf-8"):
         (f"\ufeff# ours\r\n\r\n  ann:\t{KEY}  # since May\r\n", "ann"),
         (f"Zoë Smith: {KEY}\r", "Zoë Smith"),
         (f"ann={KEY}\n", "ann"),
+        (f"Customer #1: {KEY}", "Customer #1"),
         (f'"ann","{KEY}",\n,,\n', "ann"),
         (f"ann@example.com;{KEY}", "ann@example.com"),
     ],

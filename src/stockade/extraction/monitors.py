@@ -95,7 +95,8 @@ class _Stored:
         self._store(first, 0)
 
     def distance(self, row: NDArray[np.float32]) -> float:
-        nearest = (self.halves[: self.count] - self.rows[: self.count] @ row).argmin()
+        # Not `@`, whose threads would go on spinning while the model's need the cores.
+        nearest = (self.halves[: self.count] - np.einsum("ij,j", self.rows[: self.count], row)).argmin()
         distance = float(np.linalg.norm(self.rows[nearest] - row))  # the expanded square is too coarse for near copies
         if distance > self.threshold:
             self._store(row, distance)

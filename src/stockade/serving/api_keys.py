@@ -26,7 +26,7 @@ class ApiKeys:
         """Each line is a key, or a name and then a key. Keys with one name are one client."""
         path, clients = Path(path).expanduser(), dict[bytes, str]()
         for number, line in enumerate(read_text(path).split("\n"), 1):
-            if not (line := re.sub(r"(^|\s)#.*", "", line).strip().strip(",;").strip()):
+            if not (line := re.sub(r"^\s*#.*|\s#(?![0-9]).*", "", line).strip().strip(",;").strip()):
                 continue
             where = f"{path}, line {number}"
             if len(line) > 1000 or not (match := _LINE.fullmatch(line)):
