@@ -165,3 +165,10 @@ def test_a_taken_port_and_a_missing_extra_are_explained(url, monkeypatch):
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     with pytest.raises(stockade.InputError, match=r"pip install .*\[serve\]"):
         stockade.serve(MODEL, size=8, port=0)
+
+
+def test_beyond_loopback_keys_must_be_long(monkeypatch, tmp_path):
+    monkeypatch.setattr("stockade.commands.serving.listen", lambda *_: pytest.fail("It listened."))
+    (tmp_path / "keys").write_text("ann: 0123456789")
+    with pytest.raises(stockade.InputError, match="16 or more"):
+        stockade.serve(MODEL, size=8, host="0.0.0.0", api_keys=tmp_path / "keys")

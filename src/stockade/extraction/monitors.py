@@ -1,5 +1,6 @@
 """Monitors, which change no answer: they remember each client's queries, and raise alarms."""
 
+import importlib
 import math
 from collections import defaultdict
 from collections.abc import Iterator
@@ -83,6 +84,7 @@ class Prada:
         return State(delta=torch.tensor(lowest))
 
     def watch(self, state: State, classes: int) -> "_Normality":
+        importlib.import_module("scipy.stats")  # now, or a client would wait a second for it
         return _Normality(float(state.get_buffer("delta")), defaultdict(lambda: Distances(self.stored, classes)))
 
 

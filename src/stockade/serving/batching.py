@@ -30,6 +30,8 @@ class Batcher:
     ) -> None:
         self.model, self.device, self.size, self.watch = model, device, size, watch
         self.waiting, self.ready = queue.SimpleQueue[_Job](), True
+        # Once it has freed so large a block, glibc keeps a pass's memory for the next, and page faults cease.
+        torch.empty(31 * 2**20, dtype=torch.uint8)
 
     def submit(self, client: str, images: Tensor) -> Future[Answer]:
         job = _Job(client, images, Future())
