@@ -101,6 +101,12 @@ def test_a_pretrained_substitute_of_another_shape_is_saved_whole(options, tmp_pa
     assert frozen == ("frozen" not in options)
 
 
+def test_a_memo_changes_no_result_and_keeps_victims_apart():
+    memo, options = {}, QUICK | {"substitute": _colour_encoder()}
+    for model in (victim(), stockade.guard(victim(), DATA, method="prediction-poisoning:budget=2").model, victim()):
+        assert stockade.steal(model, DATA, memo=memo, **options).curve == stockade.steal(model, DATA, **options).curve
+
+
 def test_true_labels_never_reach_the_thief():
     wrong = stockade.steal(victim(), (DATA[0], (DATA[1] + 1) % 3), **QUICK)
     assert wrong.agreement > 0.9

@@ -15,7 +15,6 @@ from stockade.core.keys import Key
 from stockade.extraction.dawn import marks
 from stockade.files.evidence import EvidenceLog, read_evidence
 from stockade.files.remote import Remote
-from stockade.serving.state import check_watchers
 
 pytestmark = pytest.mark.filterwarnings("ignore::stockade.StockadeWarning")
 
@@ -134,6 +133,5 @@ def test_damaged_or_foreign_evidence_is_never_passed_over(tmp_path):
 def test_stateful_guards_need_a_folder_and_dawn_the_last_word(folder):
     with pytest.raises(stockade.InputError, match="Give --state"):
         stockade.serve(folder, port=0, ready=lambda server: server.stop())
-    dawn = stockade.load(folder).guards[-1]
     with pytest.raises(stockade.InputError, match="dawn last"):
-        check_watchers([dawn, dawn], "state")
+        stockade.guard(folder, None, method=["dawn", "prediction-poisoning"])

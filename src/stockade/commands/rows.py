@@ -109,6 +109,7 @@ class Trial:
     out: Path | None
     again: bool  # whether to set aside what an earlier call trained
     bases: dict[str, Model] = field(default_factory=dict)
+    memo: dict[object, Any] = field(default_factory=dict)  # for `steal`
 
     def train(self, row: Row, seed: int) -> tuple[TrainReport, Path | None]:
         options = as_options(row.settings)

@@ -36,7 +36,7 @@ from stockade.core.ranks import require_one_process
 from stockade.core.statistics import wilson_interval
 from stockade.core.subject import count_outputs
 from stockade.extraction.costs import Costs
-from stockade.extraction.oracle import Oracle
+from stockade.extraction.oracle import Oracle, remembered
 from stockade.extraction.substitute import Substitute
 from stockade.extraction.transfer import Extraction, Heist, TransferExtraction
 from stockade.files.folder import save_model
@@ -59,6 +59,7 @@ def steal(
     test_data: object = None,
     api_key: str | None = None,
     minutes: float | None = None,
+    memo: dict[object, Any] | None = None,
     seed: int = 0,
     device: str | torch.device | None = None,
     out: str | Path | None = None,
@@ -76,6 +77,7 @@ def steal(
         test_data: Images to score the copy on, which are never queried. By default a fifth of the data, up to 2,000.
         api_key: For a URL. By default the environment's STOCKADE_API_KEY.
         minutes: No larger budget is begun after this long.
+        memo: A dict for several calls to share, so that each answer and each frozen feature is computed once.
     """
     started, attack = time.perf_counter(), catalogue.resolve(method or "auto-steal", "extraction", Extraction)
     deadline, wanted = Deadline.after(minutes), check_queries(queries)
@@ -101,10 +103,11 @@ def steal(
         pool, test, notes = _divided(images, given, wanted, seed)
         budgets = _budgets(wanted, len(pool))
 
-        truth = Oracle.of(bare, device).about(test)
+        truth = _oracle(bare, device, memo).about(test)
         thief = _substitute(substitute or "small-cnn", substitute_weights, attack, test, truth.shape[1], device)
+        thief = replace(thief, memo=memo)
         thief.start.card = replace(thief.start.card, class_names=test.class_names or victim.card.class_names)
-        oracle = Oracle.of(victim, device, getattr(attack, "most_queries", max)(budgets))
+        oracle = _oracle(victim, device, memo, getattr(attack, "most_queries", max)(budgets))
         inputs, curve, best = thief.read(test, exact=True), list[dict[str, Any]](), None
         for copy in attack.copies(Heist(oracle, pool, _in_time(budgets, deadline), thief, seed)):
             point: dict[str, Any] = {"queries": copy.queries, "attacker": copy.attacker}
@@ -184,6 +187,14 @@ def _budgets(wanted: list[int], available: int) -> list[int]:
         "Give more, or lower --queries.",
     )
     return wanted if len(wanted) > 1 else [*(largest // n for n in (8, 4, 2) if largest // n >= 4 * _FEWEST), largest]
+
+
+def _oracle(model: Any, device: torch.device, memo: dict[object, Any] | None, budget: int | None = None) -> Oracle:
+    oracle = Oracle.of(model, device, budget)
+    if memo is not None and isinstance(model, Model):
+        name = model.digest(), model.card.mean, model.card.std, model.card.logits
+        oracle.answer = remembered(oracle.answer, memo.setdefault(name, {}))
+    return oracle
 
 
 def _in_time(budgets: list[int], deadline: Deadline) -> Iterator[int]:

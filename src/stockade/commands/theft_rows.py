@@ -58,7 +58,7 @@ class TheftRow:
                     learning: dict[str, Any] = {key: options.get(key) for key in ("classes", "size")} | common
                     wanted = extra if any(hasattr(one, "takes_extra_data") for one in self.guards) else None
                     victim = guard(model, own, method=self.guards, extra_data=wanted, audited=0, **learning).model
-                report = steal(victim, method=self.attack, out=out, force=True, **options, **common)
+                report = steal(victim, method=self.attack, memo=trial.memo, out=out, force=True, **options, **common)
             require(report.accuracy is not None, "The table needs labelled images. Give test_data.")
             return report.to_dict()
 

@@ -130,7 +130,7 @@ def with_label(answers: Tensor, labels: Tensor) -> Tensor:
     own, places = answers.gather(1, labels[:, None]), labels[:, None]
     best, rival = answers.scatter(1, places, -1).max(1, keepdim=True)
     swapped = answers.scatter(1, rival, own.minimum(best)).scatter_(1, places, own.maximum(best))
-    tied = (own - best).abs() < 5e-7
+    tied = own.maximum(best) - swapped.scatter(1, places, -1).amax(1, keepdim=True) < 5e-7
     return swapped.scatter_add(1, places, 1e-6 * tied) / (1 + 1e-6 * tied)
 
 

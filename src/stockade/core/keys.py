@@ -61,6 +61,10 @@ class Key:
         return torch.from_numpy(np.frombuffer(stream, "<u4").astype(np.int64)).reshape(shape)
 
 
+def in_8_bits(pixels: Tensor) -> Tensor:
+    return pixels if pixels.dtype == torch.uint8 else (pixels * 255).round().clamp(0, 255).to(torch.uint8)
+
+
 def as_bytes(pixels: Tensor) -> list[bytes]:
     """Each image as 8-bit pixels, channels first: what a keyed choice about a query is made from."""
-    return [image.tobytes() for image in (pixels.detach() * 255).round().byte().cpu().contiguous().numpy()]
+    return [image.tobytes() for image in in_8_bits(pixels.detach()).cpu().numpy()]

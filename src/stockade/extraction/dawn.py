@@ -8,20 +8,16 @@ from torch import Tensor
 
 from stockade.core.errors import require, require_positive
 from stockade.core.guarded import Context, State, with_label
-from stockade.core.keys import Key
+from stockade.core.keys import Key, as_bytes, in_8_bits
 from stockade.extraction.watching import REJECTED, Evidence
 from stockade.guards.lesson import Lesson
-
-
-def in_8_bits(pixels: Tensor) -> Tensor:
-    return pixels if pixels.dtype == torch.uint8 else (pixels * 255).round().clamp(0, 255).to(torch.uint8)
 
 
 def marks(key: Key, images: Tensor, labels: Tensor, classes: int, rate: float) -> tuple[Tensor, Tensor]:
     """Which 8-bit NCHW images are marked, and for each the wrong label that replaces the model's own if it is."""
     marked, offsets = [], []
-    for image in in_8_bits(images.detach()).cpu().numpy():
-        digest = key.sign("dawn", image.tobytes())
+    for image in as_bytes(images):
+        digest = key.sign("dawn", image)
         marked.append(int.from_bytes(digest[:16]) < rate * 2**128)
         offsets.append(1 + int.from_bytes(digest[16:]) % (classes - 1))
     return labels.new_tensor(marked, dtype=torch.bool), (labels + labels.new_tensor(offsets)) % classes
@@ -46,10 +42,6 @@ class Dawn:
         require_positive(self, "kept")
 
     def fit(self, lesson: Lesson) -> State:
-        require(
-            not any(isinstance(guard.method, Dawn) for guard in lesson.front.guards),
-            "A second dawn would overwrite the marks of the first. Give it once.",
-        )
         lesson.notes.append(
             f"It answers {self.rate:.2%} of queries wrongly. Its key is in the model folder: keep that private."
         )
@@ -59,8 +51,7 @@ class Dawn:
 
     def respond(self, pixels: Tensor, answers: Tensor, context: Context) -> Tensor:
         marked, wrong = marks(Key.of(context.state.key), pixels, answers.argmax(1), answers.shape[1], self.rate)
-        # The second call breaks the tie that the swap leaves where the top was shared, as after rounding.
-        return torch.where(marked[:, None], with_label(with_label(answers, wrong), wrong), answers)
+        return torch.where(marked[:, None], with_label(answers, wrong), answers)
 
     def watch(self, state: State, classes: int) -> "_Collector":
         return _Collector(self, Key.of(state.get_buffer("key")), classes)

@@ -15,6 +15,18 @@ from stockade.core.subject import Subject
 Answering = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
+def remembered(read: Callable[[Tensor], Tensor], known: dict[bytes, Tensor]) -> Callable[[Tensor], Tensor]:
+    """`read`, on the CPU, asked only about images that are not yet `known`."""
+
+    def recall(pixels: Tensor) -> Tensor:
+        names = list(Images.of(pixels.cpu(), None).hashes())
+        if new := [row for row, name in enumerate(names) if name not in known]:
+            known.update(zip((names[row] for row in new), read(pixels[new]).cpu(), strict=True))
+        return torch.stack([known[name] for name in names])
+
+    return recall
+
+
 def answering(model: nn.Module, images: Images, device: torch.device) -> Answering:
     """A function from pixels to probabilities and rejections, on the tuned float32 copy of the model.
 

@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +16,7 @@ from stockade.core.images import Images
 from stockade.core.model import Edit, Model
 from stockade.core.subject import Subject
 from stockade.extraction.copying import Loss, imitate
+from stockade.extraction.oracle import remembered
 from stockade.training.recipe import Recipe
 from stockade.training.speed import Speed, choose_speed
 
@@ -59,6 +61,7 @@ class Substitute:
     epochs: int | None  # by default the recipe's, or more for a small budget
     probe: Images
     device: torch.device
+    memo: dict[object, Any] | None = None  # keeps a frozen encoder's features for later runs
 
     @functools.cached_property
     def _encoder(self) -> Classifier:
@@ -74,7 +77,9 @@ class Substitute:
         blank = torch.zeros(len(images), dtype=torch.long)
         if not self.frozen:
             return replace(images, labels=blank)
-        encoder = self._encoder if exact else self._encoder.rough
+        encoder: Callable[[Tensor], Tensor] = self._encoder if exact else self._encoder.rough
+        if self.memo is not None:
+            encoder = remembered(encoder, self.memo.setdefault((self.whole(nn.Identity()).digest(), exact), {}))
         features = torch.cat([encoder(chunk.pixels(self.device)).cpu() for chunk in images.chunks()])
         return Images.of(features[:, :, None, None], blank)
 

@@ -50,6 +50,10 @@ def check_stack(methods: Sequence[Any]) -> None:
                 not getattr(later, "exact", False) and (hasattr(later, "respond") or hasattr(later, "watch")),
                 f"{name} changes the model's answer, so {other} must come before it.",
             )
+            require(
+                not (hasattr(method, "watch") and hasattr(later, "respond")) or getattr(later, "keeps_label", False),
+                f"{other} could change {name}'s labels, and spoil its evidence. Give {name} last, and once.",
+            )
         for later in methods[number + 1 :] if hasattr(method, "classify") else ():
             other = catalogue.id_of(later)
             require(

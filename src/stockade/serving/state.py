@@ -58,11 +58,6 @@ def check_watchers(guards: Sequence[Guard], state: str | Path | None) -> None:
         state is not None or not watching,
         f"Give --state, a folder for the alarms and evidence of {', '.join(watching)}. Keep it across restarts.",
     )
-    for later in guards[names.index("dawn") + 1 :] if "dawn" in names else ():
-        require(
-            not later.has("respond") or getattr(later.method, "keeps_label", False),
-            f"{later.record['id']} could change dawn's labels, and spoil its evidence. Guard again with dawn last.",
-        )
 
 
 @contextmanager
