@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         guard,
         leak,
         load,
+        mark,
         methods,
         plant,
         repair,
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
         serve,
         steal,
         train,
+        verify,
     )
 
 __version__ = "0.1.0"
@@ -47,6 +49,7 @@ __all__ = [
     "guard",
     "leak",
     "load",
+    "mark",
     "methods",
     "plant",
     "repair",
@@ -55,6 +58,7 @@ __all__ = [
     "serve",
     "steal",
     "train",
+    "verify",
 ]
 
 

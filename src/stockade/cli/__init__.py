@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from cyclopts import CycloptsError
 
-from stockade.cli import backdoors, general, privacy, robustness, serving, theft  # noqa: F401  (each adds its commands)
+from stockade.cli import backdoors, general, ownership, privacy, robustness, serving, theft  # noqa: F401  (commands)
 from stockade.cli.app import app
 from stockade.core.errors import InputError, StockadeWarning
 

@@ -146,7 +146,7 @@ def train(
         data: As for audit.
         model: A built-in architecture, or any model to fine-tune. By default one is chosen.
         method: An objective from `stockade methods`, as in trades:beta=6 or dp-sgd:epsilon=3, or file.py:Class.
-        addons: An add-on or model edit, such as awp, cutmix or smooth-at. Repeatable.
+        addons: An add-on, model edit or mark, such as awp, cutmix, smooth-at or auto-mark. Repeatable.
         eps: The budget to harden against, as in 8/255.
         norm: linf or l2.
         test_data: Images for the closing audit. By default a tenth of the data, up to 1,000 images.

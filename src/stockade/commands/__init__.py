@@ -8,6 +8,7 @@ from stockade.commands.federating import federate
 from stockade.commands.guarding import guard
 from stockade.commands.leaking import leak
 from stockade.commands.listing import methods
+from stockade.commands.marking import mark
 from stockade.commands.planting import plant
 from stockade.commands.repairing import repair
 from stockade.commands.scanning import scan
@@ -15,6 +16,7 @@ from stockade.commands.screening import screen
 from stockade.commands.serving import serve
 from stockade.commands.stealing import steal
 from stockade.commands.training import train
+from stockade.commands.verification import verify
 from stockade.core.threats import L0, L1, L2, Linf
 from stockade.files.models import load
 
@@ -32,6 +34,7 @@ __all__ = [
     "guard",
     "leak",
     "load",
+    "mark",
     "methods",
     "plant",
     "repair",
@@ -40,4 +43,5 @@ __all__ = [
     "serve",
     "steal",
     "train",
+    "verify",
 ]

@@ -135,7 +135,7 @@ def open_suspect(
             doubts = ["The encoder gives all images the same features."] * features.allclose(features[0], atol=1e-6)
         else:
             said = answers(subject.tuned, images[:500] if labelled else images, device)
-            doubts = _doubts(said, images[:500].labels, classes)
+            doubts = doubts_about_answers(said, images[:500].labels, classes)
         if not labelled:
             images = replace(images, labels=said)
             notes.append("The images have no labels, so the model's own answers stand in for them.")
@@ -147,7 +147,7 @@ def open_suspect(
     )
 
 
-def _doubts(said: torch.Tensor, labels: torch.Tensor | None, classes: int) -> list[str]:
+def doubts_about_answers(said: torch.Tensor, labels: torch.Tensor | None, classes: int) -> list[str]:
     check = "Check the weights, and that --mean and --std are applied exactly once."
     if labels is not None and (right := (said == labels).float().mean().item()) <= 0.1 + 0.9 / classes:
         return [f"{NEAR_CHANCE}, at {percent(right)}. {check} Check the order of the classes too."]

@@ -24,6 +24,7 @@ from stockade.commands.inputs import (
     input_settings,
     listed,
 )
+from stockade.commands.marking import mark_trained, marks_among
 from stockade.commands.pretraining import pretrain
 from stockade.commands.private_training import train_privately
 from stockade.commands.resuming import claim, identity_of, open_store
@@ -40,8 +41,10 @@ from stockade.core.ranks import current_ranks
 from stockade.core.threats import Linf, Threat
 from stockade.files.data import read_images
 from stockade.files.folder import save_model
+from stockade.files.keys import write_key
 from stockade.files.models import load
 from stockade.files.normalisation import PerChannel
+from stockade.ownership.commitment import commitment_to
 from stockade.privacy.guarantee import Private
 from stockade.reports.robustness import percent
 from stockade.reports.training import TrainReport
@@ -91,7 +94,8 @@ def train(
             With a teacher and a model they are "rslad" and "knowledge-distillation"; with a teacher alone,
             "feature-map-distillation". "simclr" needs no labels, and gives an encoder.
             "dp-sgd:epsilon=3" trains with differential privacy, and then only `test_data` is measured on.
-        addons: Add-ons and model edits, such as "awp" or "smooth-at".
+        addons: Add-ons and model edits, such as "awp" or "smooth-at". A mark, such as "auto-mark", is made once
+            training ends, and gives `report.key`.
         test_data: Images for the closing audit. Without them a seeded tenth of `data` is held out, up to 1,000.
         extra_data: Further images, labelled or not, for self-training.
         teacher: The frozen model to distil, or the sources of ensemble-at.
@@ -101,6 +105,7 @@ def train(
         resume: Go on from the checkpoint in `out`, if there is one.
     """
     started, teachers = time.perf_counter(), listed(teacher)
+    marker, addons = marks_among(listed(addons))
     combination, threat = combine(
         method, addons, threat, extra_data=extra_data is not None, teachers=len(teachers), student=model is not None
     )
@@ -118,6 +123,10 @@ def train(
     seed, device, ranks = check_seed(seed), choose_device(device), current_ranks()
 
     objective, name = combination.objective, catalogue.id_of(combination.objective)
+    require(
+        marker is None or not (hasattr(objective, "run") or isinstance(objective, SimClr | Private)),
+        f"{name} cannot be combined with a mark, which needs a classifier and would void any guarantee.",
+    )
     if hasattr(objective, "run"):
         require(minutes is None and ranks.size == 1, f"{name} takes no --minutes, and runs without torchrun.")
     by_content = getattr(objective, "by_content", False)
@@ -184,6 +193,11 @@ def train(
 
     how = how_trained(combination, course, threat)
     network.card = replace(network.card, history=how | {"held_out": audited, "data": settings["data_sha256"]}, notes=())
+    keyed: dict[str, Any] = {}
+    if marker is not None:
+        marking = mark_trained(marker, network, course, out if resume else None)
+        notes, doubts, inputs["mark"] = notes + marking.notes, doubts + marking.doubts, catalogue.spell(marker)
+        keyed = {"key": marking.secret, "write_key": write_key, "commitment": commitment_to(marking.secret)}
     shown = ["cam"] if teachers and _has_maps(network, held_out[:2].pixels(device)) else []
     with warnings.catch_warnings(action="ignore", category=StockadeWarning):
         closing = audit(network, held_out, threat or Linf(0), addons=shown, seed=seed, device=device)
@@ -205,6 +219,7 @@ def train(
         audit=closing,
         model=network.cpu(),
         save_model=save_model,
+        **keyed,
     )
     return report.conclude(started, out, force=True)  # the folder was claimed at the start
 

@@ -189,6 +189,21 @@ CATALOGUE = {
     "loss-membership": ("leak-test", "privacy.membership.LossMembership"),
     "lira": ("leak-test", "privacy.membership.Lira"),
     "canary-audit": ("leak-test", "privacy.canaries.CanaryAudit"),
+    "auto-mark": ("watermark", "ownership.default.AutoMark"),
+    "uchida": ("watermark", "ownership.bits.Uchida"),
+    "deepsigns": ("watermark", "ownership.bits.DeepSigns"),
+    "trigger-set": ("watermark", "ownership.triggers.TriggerSet"),
+    "frontier-stitching": ("watermark", "ownership.triggers.FrontierStitching"),
+    "ewe": ("watermark", "ownership.ewe.Ewe"),
+    "output-watermark": ("picture-watermark", "ownership.outputs.OutputWatermark"),
+    "ipguard": ("fingerprint", "ownership.fingerprints.IpGuard"),
+    "conferrable": ("fingerprint", "ownership.fingerprints.Conferrable"),
+    "deep-judge": ("fingerprint", "ownership.deep_judge.DeepJudge"),
+    "removal-fine-tune": ("removal", "ownership.removals.FineTune"),
+    "removal-prune": ("removal", "ownership.removals.Prune"),
+    "removal-quantise": ("removal", "ownership.removals.Quantise"),
+    "removal-distil": ("removal", "ownership.removals.Distil"),
+    "overwrite": ("removal", "ownership.removals.Overwrite"),
     "auto-aggregate": ("aggregator", "federated.default.AutoAggregate"),
     "fedavg": ("aggregator", "federated.averages.FedAvg"),
     "norm-clipping": ("aggregator", "federated.averages.NormClipping"),
@@ -298,7 +313,11 @@ def _listed(name: str, role: str) -> type:
         return method_class(name)
     if name in CATALOGUE:
         its_role = CATALOGUE[name][0]
-        flag = "--with" if its_role in _GIVEN_WITH else "--attack" if its_role == "client-attack" else "--method"
+        flag = (
+            "--with"
+            if its_role in _GIVEN_WITH
+            else {"client-attack": "--attack", "removal": "--after"}.get(its_role, "--method")
+        )
         problem = f"{name} has the role {its_role}, not {role}, and is given as {flag} {name}."
     else:
         guesses = difflib.get_close_matches(name, ids(role), n=1)

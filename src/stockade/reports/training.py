@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from stockade.core.model import Model
+from stockade.reports.ownership import Keyed
 from stockade.reports.report import NOT_JSON, Report, Writers
 from stockade.reports.robustness import RobustnessReport
 from stockade.training.loop import History
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
-class TrainReport(Report):
+class TrainReport(Keyed):
     images_per_second: float
     training_seconds: float  # learning alone, with any helper networks, and over all resumptions
     epochs: list[dict[str, float]]
@@ -26,6 +27,7 @@ class TrainReport(Report):
     epsilon: float | None = None  # under differential privacy
     delta: float | None = None
     privacy: dict[str, Any] | None = None  # the whole guarantee, and how it was reached
+    commitment: str | None = None  # to the key of any mark
     audit: RobustnessReport | None = None  # on held-out images; at eps 0 where there was no threat. An encoder has none
     model: Model = field(metadata=NOT_JSON)
     save_model: Callable[[Model, Path], None] = field(metadata=NOT_JSON)
@@ -49,7 +51,7 @@ class TrainReport(Report):
         )
 
     def writers(self) -> Writers:
-        return {"model": partial(self.save_model, self.model)}
+        return super().writers() | {"model": partial(self.save_model, self.model)}
 
 
 @dataclass(kw_only=True, repr=False, eq=False)

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from stockade.backdoors.patient import FINE_TUNING, Patient
+from stockade.backdoors.patient import Patient
+from stockade.backdoors.workshop import FINE_TUNING
 from stockade.core.borrowing import copy_of, same_draws
 from stockade.core.errors import require, require_positive
 from stockade.core.features import capturing, convolutional, stage_ends

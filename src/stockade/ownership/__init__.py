@@ -1,0 +1,1 @@
+"""Watermarks, fingerprints, and the attacks that try to remove them."""
