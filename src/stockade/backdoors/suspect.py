@@ -36,8 +36,7 @@ class Suspect:
     model: Model
     subject: Subject
     shape: tuple[int, ...]
-    images: Images | None  # to search on, in random order
-    held_out: Images | None  # to confirm triggers on
+    sample: Callable[[], Images]  # in random order. Labelling it takes a pass, which many screeners never need
     seed: int
     device: torch.device
     notes: list[str] = field(default_factory=list)  # for the report
@@ -46,6 +45,22 @@ class Suspect:
     @property
     def classes(self) -> int:
         return self.subject.judge.readout.classes
+
+    @functools.cached_property
+    def _parts(self) -> tuple[Images | None, Images | None]:
+        images = self.sample()
+        held_out = max(len(images) // 4, min(len(images) // 2, 16))
+        return (images[held_out:], images[:held_out]) if images else (None, None)
+
+    @property
+    def images(self) -> Images | None:
+        """To search on."""
+        return self._parts[0]
+
+    @property
+    def held_out(self) -> Images | None:
+        """To confirm triggers on."""
+        return self._parts[1]
 
     @functools.cached_property
     def fast(self) -> Classifier:

@@ -183,15 +183,12 @@ def as_suspect(opened: Opened, deadline: Deadline, images: Images | None = None,
         subject = subject.bare or subject
         require(subject.gradient_error is None, f"A reference model's gradients failed with {subject.gradient_error}.")
         require(subject.judge.readout.classes == opened.classes, "A reference model has another number of classes.")
-    if images and not opened.is_encoder and (opened.labelled or model is not None):
-        images = replace(images, labels=answers(subject.tuned, images, opened.device))
-    held_out = max(len(images) // 4, min(len(images) // 2, 16))
+    relabel = images and not opened.is_encoder and (opened.labelled or model is not None)
     return Suspect(
         model=model or opened.model,
         subject=subject.until(deadline),
         shape=images.shape,
-        images=images[held_out:] if images else None,
-        held_out=images[:held_out] if images else None,
+        sample=lambda: replace(images, labels=answers(subject.tuned, images, opened.device)) if relabel else images,
         seed=opened.seed,
         device=opened.device,
     )

@@ -15,12 +15,16 @@ _BLIND_SPOTS = ("poisons that the model has not learned", "poisons that are half
 
 
 def principal_axes(centred: Tensor, count: int) -> Tensor:
-    """As columns, the largest first. It decomposes the smaller of the two Gram matrices, and only its top."""
-    from scipy.linalg import eigh
-
+    """As columns, the largest first. It decomposes the smaller of the two Gram matrices."""
     wide = len(centred) < centred.shape[1]
-    gram = (centred @ centred.T if wide else centred.T @ centred).numpy()
-    vectors = torch.from_numpy(eigh(gram, subset_by_index=(max(len(gram) - count, 0), len(gram) - 1))[1]).flip(1)
+    gram = centred @ centred.T if wide else centred.T @ centred
+    if len(gram) <= 256:  # sooner done than SciPy is imported
+        vectors = torch.linalg.eigh(gram).eigenvectors[:, -count:].flip(1)
+    else:
+        from scipy.linalg import eigh
+
+        top = max(len(gram) - count, 0), len(gram) - 1
+        vectors = torch.from_numpy(eigh(gram.numpy(), subset_by_index=top)[1]).flip(1)
     return torch.nn.functional.normalize(centred.T @ vectors, dim=0) if wide else vectors
 
 
