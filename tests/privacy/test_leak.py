@@ -130,7 +130,7 @@ def test_the_white_box_audit_exceeds_the_claim_only_for_a_fault(fault, monkeypat
     data, others = shaded_images(120), noise_images(30, 3)
     model = stockade.train("mlp", data, method="dp-sgd:epsilon=1", epochs=4, batch_size=30).model
     if fault == "no noise":
-        monkeypatch.setattr(secret, "gaussian", lambda count, device: torch.zeros(count))
+        monkeypatch.setattr(secret, "gaussian", lambda count, device: torch.zeros(count, device=device))
     elif fault:
         monkeypatch.setattr("stockade.privacy.canaries.clip_factors", lambda squares, clip: 1)
     report = stockade.leak(model, data, test_data=others, method="canary-audit")
