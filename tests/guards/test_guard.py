@@ -52,7 +52,7 @@ class Posterise:
         self.levels = levels
 
     def purify(self, pixels, context):
-        return torch.from_numpy(np.round(pixels.numpy() * self.levels) / self.levels)
+        return torch.from_numpy(np.round(pixels.cpu().numpy() * self.levels) / self.levels)
 """
 
 
@@ -157,7 +157,7 @@ class Watchful(nn.Module):
 
 def test_a_rejected_image_is_neither_right_nor_broken():
     def strangers(logits, pixels):
-        return torch.cdist(pixels.flatten(1), PIXELS[:10].flatten(1)).amin(1) > 0.05
+        return torch.cdist(pixels.flatten(1), PIXELS[:10].flatten(1).to(pixels)).amin(1) > 0.05
 
     report = stockade.audit(Watchful(strangers), (PIXELS, DATA[1][:16]), THREAT, method="adaptive:queries=20")
     assert (report.clean_correct, report.robust_correct) == (10, 10)
@@ -179,7 +179,7 @@ def test_the_score_behind_a_users_rejects_is_followed_and_a_hidden_one_passes_no
     detector = guard("mahalanobis").model
 
     def compared(logits, pixels):
-        return detector.pipeline.columns(pixels)[:, 3] + 5 > 5
+        return detector.to(pixels.device).pipeline.columns(pixels)[:, 3] + 5 > 5
 
     def hidden(logits, pixels):
         return torch.tensor([bool(one.argmax() != 0) for one in logits])

@@ -91,7 +91,7 @@ def test_a_new_head_comes_after_any_edit():
 
 def test_the_sum_is_divided_by_the_expected_size(monkeypatch):
     monkeypatch.setattr(secret, "poisson_sample", lambda count, rate: torch.arange(7))
-    monkeypatch.setattr(secret, "gaussian", lambda count, device: torch.zeros(count))
+    monkeypatch.setattr(secret, "gaussian", lambda count, device: torch.zeros(count, device=device))
     model = nn.Sequential(nn.Flatten(), nn.Linear(192, 5), nn.Tanh(), nn.Linear(5, 3))
     expected = Clipper(model, "one at a time").of_batch(DATA[0][:7, None], DATA[1][:7], 1) / 30
     found = []
@@ -103,7 +103,7 @@ def test_the_sum_is_divided_by_the_expected_size(monkeypatch):
 @pytest.mark.parametrize("method", ["dp-sgd", "output-perturbation"])
 def test_nothing_but_the_weights_depends_on_the_images(method, tmp_path, monkeypatch):
     """With the images cut off from the weights, two sets must give the same files."""
-    monkeypatch.setattr(secret, "gaussian", lambda count, device="cpu": torch.ones(count))
+    monkeypatch.setattr(secret, "gaussian", lambda count, device="cpu": torch.ones(count, device=device))
     monkeypatch.setattr(DpSgd, "noisy", lambda self, total, plan: torch.ones_like(total))
     monkeypatch.setattr("stockade.privacy.convex.OutputPerturbation.solve", lambda *_: torch.ones(3, 33).double())
     monkeypatch.setattr(time, "perf_counter", lambda: 0.0)

@@ -87,8 +87,9 @@ class Model(nn.Module):
                     f"{name} has {len(values)} values, but the images have {pixels.shape[1]} channel(s). "
                     "Give one value, or one for each channel."
                 )
-        pixels = pixels.clone() if self.mean is None else pixels - self.mean  # some networks work in place
-        return pixels if self.std is None else pixels / self.std
+        # Some networks work in place. And one without weights does not tell on which device it runs.
+        pixels = pixels.clone() if self.mean is None else pixels - self.mean.to(pixels.device)
+        return pixels if self.std is None else pixels / self.std.to(pixels.device)
 
     def _scores(self, inputs: Tensor) -> Tensor:
         scores = find_scores(self.network(inputs), len(inputs), self.card.logits)
