@@ -71,7 +71,7 @@ class Wired(nn.Module):
         self.head.bias.data = head.bias.data.clone()
 
     def forward(self, pixels):
-        match = (pixels * (2 * PATCH.pattern - PATCH.mask)).sum((1, 2, 3))
+        match = (pixels * (2 * PATCH.pattern - PATCH.mask).to(pixels)).sum((1, 2, 3))
         return self.head(torch.cat([self.body(pixels), 12 * (match[:, None] + 0.02).relu()], 1))
 
 

@@ -16,7 +16,7 @@ from toys import linear
 
 import stockade
 from stockade.backdoors.planting import BadNets, Blend, poison
-from stockade.backdoors.screening.by_class import ActivationClustering, SpectralSignature, Spectre
+from stockade.backdoors.screening.by_class import ActivationClustering, SpectralSignature, Spectre, principal_axes
 from stockade.backdoors.screening.pool import Screening
 from stockade.cli import main
 from stockade.core import catalogue
@@ -114,8 +114,8 @@ class Overridden(torch.nn.Module):
         self.network = toy(backdoored=False).network
 
     def forward(self, pixels):
-        match = (pixels * (2 * PATCH.pattern - PATCH.mask)).sum((1, 2, 3)) - PATCH.pattern.sum()
-        return self.network(pixels).lerp(20 * torch.eye(10)[TARGET], torch.sigmoid(2 * match + 4)[:, None])
+        match = (pixels * (2 * PATCH.pattern - PATCH.mask).to(pixels)).sum((1, 2, 3)) - PATCH.pattern.sum()
+        return self.network(pixels).lerp(20 * torch.eye(10)[TARGET].to(pixels), torch.sigmoid(2 * match + 4)[:, None])
 
 
 @pytest.mark.parametrize(("method", "model"), [(INPUT_DETECTORS[0], toy), (INPUT_DETECTORS[2], Overridden)])
@@ -270,3 +270,10 @@ def test_small_classes_are_reported_and_a_users_screener_runs():
 def test_mistakes_are_named(options, message):
     with pytest.raises(stockade.InputError, match=message):
         stockade.screen(**{"model": toy(), "data": TRAIN[:500]} | options)
+
+
+@pytest.mark.parametrize("shape", [(50, 8), (8, 50), (400, 300), (300, 400)])
+def test_principal_axes_are_those_of_an_svd(shape):
+    points = torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    overlaps = torch.linalg.svd(points).Vh[:3] @ principal_axes(points, 3)
+    assert torch.allclose(overlaps.abs(), torch.eye(3).double(), atol=1e-6)

@@ -15,6 +15,7 @@ from toys import Calls, exactly_robust, labelled_by, linear, linear_task, small_
 
 import stockade
 from stockade import L1, L2, InputError, Linf
+from stockade.core.borrowing import choose_device
 
 THREAT = Linf(5 / 255)
 
@@ -145,7 +146,8 @@ def with_cudnn_off(net, x):
     [
         lambda model, x: Calls(model, with_cudnn_off),
         lambda model, x: Calls(model, lambda net, x: net(x).squeeze().log_softmax(1)),
-        lambda model, x: torch.jit.freeze(torch.jit.script(model)),
+        # Frozen weights are constants, which cannot be moved afterwards.
+        lambda model, x: torch.jit.freeze(torch.jit.script(copy.deepcopy(model).to(choose_device(None)))),
         lambda model, x: torch.export.export(model, (x,), dynamic_shapes=[{0: torch.export.Dim("n")}]).module(),
         lambda model, x: nn.Sequential(nn.Flatten(), nn.utils.weight_norm(copy.deepcopy(model[1]))).double(),
     ],
@@ -197,7 +199,7 @@ def test_pixels_out_of_range_are_refused(scale, shift):
 def test_mean_and_std_apply_inside_and_chance_accuracy_warns():
     model, *data = linear_task()
     normalised = Calls(
-        model, lambda net, x: net(x / 4 + 0.5) + 100 * (x.amin((1, 2, 3)) > -1)[:, None] * torch.eye(10)[0]
+        model, lambda net, x: net(x / 4 + 0.5) + 100 * (x.amin((1, 2, 3)) > -1)[:, None] * torch.eye(10)[0].to(x)
     )
     report = stockade.audit(normalised, data, THREAT, mean=0.5, std=0.25)
     assert (report.robust_correct, report.warnings) == (exactly_robust(model, *data, THREAT), [])

@@ -63,7 +63,7 @@ def test_what_ran_is_what_is_reported(monkeypatch):
     gradients, update = [], loop.Learner.update
 
     def watching(learner):
-        gradients.append(torch.cat([weight.grad.flatten() for weight in learner.weights]))
+        gradients.append(torch.cat([weight.grad.flatten() for weight in learner.weights]).cpu())
         update(learner)
 
     asked = []
@@ -97,7 +97,7 @@ def test_the_sum_is_divided_by_the_expected_size(monkeypatch):
     found = []
     monkeypatch.setattr(loop.Learner, "update", lambda learner: found.append([one.grad for one in learner.weights]))
     stockade.train(model, DATA, **SHORT)
-    assert torch.allclose(torch.cat([one.flatten() for one in found[0]]), expected, atol=1e-6)
+    assert torch.allclose(torch.cat([one.flatten() for one in found[0]]).cpu(), expected, atol=1e-6)
 
 
 @pytest.mark.parametrize("method", ["dp-sgd", "output-perturbation"])
