@@ -231,3 +231,11 @@ def test_each_fuzzy_head_is_wrong_on_its_own_class_and_the_vote_is_right():
 def test_calibration_error():
     answers, labels = torch.tensor([[0.9, 0.1]] * 2 + [[0.4, 0.6]] * 2), torch.tensor([0, 1, 1, 1])
     assert math.isclose(calibration_error(answers, labels), 0.4, abs_tol=1e-6)
+
+
+def test_the_audit_keeps_a_defence_whose_confidences_decide_a_later_ones_labels():
+    model = stockade.guard(victim(), DATA, method=["reverse-sigmoid:beta=1", "prediction-poisoning", "top-k"]).model
+    pixels, labels = DATA[0][:48], DATA[1][:48]
+    right = int((model(pixels).argmax(1) == labels).sum())
+    assert right < 48
+    assert stockade.audit(model, (pixels, labels), Linf(0)).clean_correct == right

@@ -55,7 +55,14 @@ class Subject:
                 "The guards were made for a model with other outputs. Copy the folder again.",
             )
             # A guard that changes only the confidences hides gradients, and stops no attack.
-            stages, bare = [guard for guard in module.stages if guard.decides], subject.bare or subject
+            # It stays only where a later one may change labels by those confidences.
+            stages, bare = list[Guard](), subject.bare or subject
+            for guard in reversed(module.stages):
+                heeded = any(
+                    one.has("respond") and not getattr(one.method, "ignores_confidences", False) for one in stages
+                )
+                if guard.decides or (heeded and guard.has("respond")):
+                    stages.insert(0, guard)
             return bare._behind(stages, images[:4].pixels(device)) if stages else bare
         require(
             hasattr(getattr(module, "network", module), "rejects")

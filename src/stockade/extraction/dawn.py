@@ -36,6 +36,7 @@ class Dawn:
     kept: int = 10_000
 
     keeps_label = False
+    ignores_confidences = True
 
     def __post_init__(self) -> None:
         require(0 < self.rate <= 0.5, f"dawn: rate is a share above 0 and up to 0.5, not {self.rate}.")
