@@ -15,9 +15,11 @@ from torch import nn
 import stockade
 from stockade import InputError
 from stockade.cli import main
+from stockade.commands.stealing import _substitute
 from stockade.commands.theft_rows import TheftRow
 from stockade.core import catalogue
 from stockade.core.classifier import Classifier
+from stockade.core.images import Images
 from stockade.extraction.copying import imitation_loss
 from stockade.extraction.oracle import Oracle
 from stockade.extraction.transfer import TransferExtraction
@@ -167,3 +169,21 @@ def test_the_examples_are_valid(name, monkeypatch):
     assert len({row.name for row in rows}) == len(rows)
     used = {catalogue.id_of(guard) for row in rows for guard in row.guards}
     assert used == (set(catalogue.ids("extraction-defence")) if name == "theft-defences" else {"apmsa"})
+
+
+def test_refused_queries_do_not_shorten_the_thiefs_training(monkeypatch):
+    images, answers, epochs = Images.of(*DATA), torch.eye(3)[DATA[1]], []
+    answers[64:] = 0
+    monkeypatch.setattr(
+        "stockade.extraction.substitute.imitate", lambda *given, **_: epochs.append(given[4].epochs) or given[0]
+    )
+    _substitute("linear", None, TransferExtraction(), images, 3, CPU).learn(images, answers, "soft", 0)
+    assert epochs == [600]
+
+
+def test_a_thief_need_not_mirror_images_whose_class_is_a_direction():
+    line = nn.Sequential(nn.Flatten(), nn.Linear(12, 2, bias=False))
+    line[1].weight.data = 4 * torch.tensor([[1.0, -1.0], [-1.0, 1.0]]).repeat(1, 6)
+    pool = torch.rand(400, 3, 2, 2, generator=torch.Generator().manual_seed(0))
+    method = "auto-steal:epochs=10,rate=0.5,augment=false"
+    assert stockade.steal(line, pool, queries=[200, 300], substitute="linear", method=method).agreement > 0.85

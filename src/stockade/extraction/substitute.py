@@ -86,7 +86,8 @@ class Substitute:
     def learn(self, inputs: Images, answers: Tensor, loss: Loss, seed: int) -> nn.Module:
         reseed(seed, self.device)
         part = copy_of(self.start.edits[-1].get_submodule("head") if self.frozen else self.start).requires_grad_()
-        least = math.ceil(_FEWEST_STEPS / math.ceil(len(inputs) / self.recipe.batch_size))
+        answered = max(int(answers.any(1).sum()), 1)  # refused queries make no steps
+        least = math.ceil(_FEWEST_STEPS / math.ceil(answered / self.recipe.batch_size))
         recipe = replace(self.recipe, epochs=self.epochs or max(self.recipe.epochs, least))
         return imitate(part, inputs, answers, loss, recipe, self.device, seed, speed=self._speed).requires_grad_(False)
 

@@ -54,7 +54,8 @@ class TransferExtraction:
     `loss` is mse, soft or hard, or several joined by +. The attacker who keeps only the labels, hard, always runs.
     With `queries` pgd or cw, half of the budget trains a first substitute, and the rest goes on images that were
     moved just across that substitute's boundary. A pretrained substitute gets a new head and sees images at `size`;
-    unless `frozen` it is fine-tuned whole. After Zhang et al. 2023, whose recipe is VGG16, frozen=false,
+    unless `frozen` it is fine-tuned whole. A network that learns whole sees colour images shifted and mirrored, so
+    give augment=false for signs, digits or text. After Zhang et al. 2023, whose recipe is VGG16, frozen=false,
     optimiser=sgd and rate=1e-4. The boundary queries are a reconstruction.
     """
 
@@ -65,6 +66,7 @@ class TransferExtraction:
     epochs: int | None = None
     optimiser: Literal["sgd", "adam", "muon"] | None = None
     rate: float | None = None
+    augment: bool | None = None
 
     def __post_init__(self) -> None:
         require_positive(self, "size", "epochs", "rate")
@@ -84,6 +86,8 @@ class TransferExtraction:
         elif any(isinstance(layer, nn.BatchNorm2d) for layer in model.modules()):
             recipe = replace(recipe, epochs=20, optimiser="muon", rate=0.1, weight_decay=0.01)
         require(self.optimiser in (None, recipe.optimiser) or self.rate, "With optimiser=, give a rate= that suits it.")
+        if not (pretrained and self.frozen):
+            recipe = replace(recipe, augment=self.augment)
         return replace(recipe, optimiser=self.optimiser or recipe.optimiser, rate=self.rate or recipe.rate)
 
     def most_queries(self, budgets: Sequence[int]) -> int:
