@@ -10,6 +10,7 @@ import torch
 from backdoored import TEST, TRAIN, toy
 from guarding import DATA, victim
 from lessons import CPU
+from servers import serving
 from torch import nn
 
 import stockade
@@ -25,6 +26,7 @@ from stockade.extraction.oracle import Oracle
 from stockade.extraction.transfer import TransferExtraction
 from stockade.files.experiment import read_experiment
 from stockade.files.folder import save_model
+from stockade.files.remote import Remote
 
 pytestmark = pytest.mark.filterwarnings("ignore::stockade.StockadeWarning")
 QUICK = {"method": "auto-steal:epochs=15", "substitute": "small-cnn-8", "queries": [60]}
@@ -187,3 +189,19 @@ def test_a_thief_need_not_mirror_images_whose_class_is_a_direction():
     pool = torch.rand(400, 3, 2, 2, generator=torch.Generator().manual_seed(0))
     method = "auto-steal:epochs=10,rate=0.5,augment=false"
     assert stockade.steal(line, pool, queries=[200, 300], substitute="linear", method=method).agreement > 0.85
+
+
+def test_a_single_output_is_read_as_the_user_says():
+    line = nn.Sequential(nn.Flatten(), nn.Linear(4, 1), nn.Hardsigmoid())
+    line[1].weight.data, line[1].bias.data = torch.ones(1, 4), torch.tensor([-2.0])
+    pixels = torch.rand(100, 1, 2, 2, generator=torch.Generator().manual_seed(0))
+    data = pixels, (line(pixels)[:, 0] > 0.5).long()
+    options = {"queries": [20], "substitute": "linear", "method": "auto-steal:epochs=1"}
+    assert stockade.steal(line, data, outputs="sigmoid", **options).victim_accuracy == 1
+    guarded = stockade.guard(line, data, method="top-k", outputs="sigmoid")
+    assert guarded.honest["labels_changed"] == 0
+    assert stockade.steal(guarded.model, data, **options).victim_accuracy == 1
+    with serving(line, size=2, outputs="sigmoid") as url:
+        assert torch.allclose(Remote(url).probabilities(pixels)[:, 1:], line(pixels), atol=1e-5)
+        with pytest.raises(InputError, match="leave out --mean"):
+            stockade.steal(url, data, mean=[0.5])

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import stockade
 from stockade.cli.app import app
-from stockade.cli.options import DataOptions, ModelOptions, keywords
+from stockade.cli.options import DataOptions, ModelOptions, Outputs, keywords
 
 
 @app.command(sort_key=4.99)
@@ -18,6 +18,7 @@ def serve(
     state: Path | None = None,
     size: str | None = None,
     classes: Path | None = None,
+    outputs: Outputs | None = None,
     device: str | None = None,
     naming: ModelOptions | None = None,
 ) -> None:
@@ -32,7 +33,9 @@ def serve(
         state: The folder for alarms and evidence. A model with a monitor or dawn needs one.
         size: Of the images, where the model does not say it: 224, or HEIGHTxWIDTH.
         classes: A file of class names, one a line, in the model's order.
+        outputs: What the model returns, in place of the guess.
         device: cpu, cuda or cuda:N. By default a GPU, if there is one.
     """
     options = keywords(naming, DataOptions(size=size, classes=classes))
+    options.update(outputs=outputs)
     stockade.serve(model, host=host, port=port, name=name, api_keys=api_keys, state=state, device=device, **options)

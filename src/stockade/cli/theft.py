@@ -5,7 +5,7 @@ from pathlib import Path
 
 import stockade
 from stockade.cli.app import app, conclude
-from stockade.cli.options import DataOptions, ModelOptions, RunOptions, keywords
+from stockade.cli.options import DataOptions, ModelOptions, Outputs, RunOptions, keywords
 from stockade.core.errors import require
 
 
@@ -21,6 +21,7 @@ def steal(
     test_data: Path | None = None,
     api_key: str | None = None,
     minutes: float | None = None,
+    outputs: Outputs | None = None,
     naming: ModelOptions | None = None,
     reading: DataOptions | None = None,
     run: RunOptions | None = None,
@@ -37,6 +38,7 @@ def steal(
         test_data: Images to score the copy on. By default a fifth of the data, up to 2,000.
         api_key: For a URL. The variable STOCKADE_API_KEY keeps it out of the shell's history.
         minutes: No larger budget is begun after this long.
+        outputs: What the model returns, in place of the guess.
     """
     require(
         queries is None or re.fullmatch(r" *[1-9][0-9]* *(, *[1-9][0-9]* *)*", queries),
@@ -44,5 +46,6 @@ def steal(
     )
     options = keywords(naming, reading, run)
     options.update(substitute=substitute, substitute_weights=substitute_weights, test_data=test_data, api_key=api_key)
+    options.update(outputs=outputs)
     budgets = None if queries is None else list(map(int, queries.split(",")))
     return conclude(stockade.steal(model, data, method=method, queries=budgets, minutes=minutes, **options), run)

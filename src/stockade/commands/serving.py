@@ -17,6 +17,7 @@ from stockade.core.errors import import_extra, require
 from stockade.core.guarded import Guarded
 from stockade.core.images import Images
 from stockade.core.model import Card, Model
+from stockade.core.outputs import OutputKind
 from stockade.core.ranks import require_one_process
 from stockade.extraction.oracle import answering
 from stockade.files.class_names import read_classes
@@ -42,6 +43,7 @@ def serve(
     name: str = "model",
     api_keys: str | Path | None = None,
     state: str | Path | None = None,
+    outputs: OutputKind | None = None,
     ready: Callable[["Server"], object] = announce,
     device: str | torch.device | None = None,
     **naming: Unpack[Naming],
@@ -71,7 +73,7 @@ def serve(
         guards = list(getattr(served, "guards", ()))
         check_watchers(guards, state)
         probe = _probe(served, naming)
-        answer = answering(served, probe, device)
+        answer = answering(served, probe, device, outputs)
         classes = answer(probe[:2].pixels(device))[0].shape[1]
         signature = Signature(name, probe.shape, classes, _named(opened.card, naming, classes), stockade.__version__)
         watch = None

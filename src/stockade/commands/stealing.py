@@ -31,6 +31,7 @@ from stockade.core.errors import InputError, require
 from stockade.core.guarded import Guarded
 from stockade.core.images import Images
 from stockade.core.model import Card, Model
+from stockade.core.outputs import OutputKind
 from stockade.core.progress import Deadline
 from stockade.core.ranks import require_one_process
 from stockade.core.statistics import wilson_interval
@@ -60,6 +61,7 @@ def steal(
     api_key: str | None = None,
     minutes: float | None = None,
     memo: dict[object, Any] | None = None,
+    outputs: OutputKind | None = None,
     seed: int = 0,
     device: str | torch.device | None = None,
     out: str | Path | None = None,
@@ -83,6 +85,9 @@ def steal(
     deadline, wanted = Deadline.after(minutes), check_queries(queries)
     require_one_process("steal")
     check_options(naming, Naming)
+    local = [name for name in ("weights", "mean", "std", "logits") if naming.get(name) is not None]
+    local += ["outputs"] * (outputs is not None)
+    require(not (is_url(model) and local), f"The server runs the model, so leave out --{', --'.join(local)}.")
     StealReport.check_destination(out, force)
     seed, device = check_seed(seed), choose_device(device)
 
@@ -90,6 +95,7 @@ def steal(
         opened = None if is_url(model) else open_model(model, naming)
         victim: Any = Remote(str(model), api_key) if opened is None else frozen_copy(opened, device)
         bare = victim.unguarded() if isinstance(victim, Guarded) else victim
+        outputs = victim.readout.kind if isinstance(victim, Guarded) else outputs
         counted = victim.classes if opened is None else bare
         if test_data is None:
             images = open_images(data, naming, seed, victim.card, counted)
@@ -103,11 +109,11 @@ def steal(
         pool, test, notes = _divided(images, given, wanted, seed)
         budgets = _budgets(wanted, len(pool))
 
-        truth = _oracle(bare, device, memo).about(test)
+        truth = _oracle(bare, outputs, device, memo).about(test)
         thief = _substitute(substitute or "small-cnn", substitute_weights, attack, test, truth.shape[1], device)
         thief = replace(thief, memo=memo)
         thief.start.card = replace(thief.start.card, class_names=test.class_names or victim.card.class_names)
-        oracle = _oracle(victim, device, memo, getattr(attack, "most_queries", max)(budgets))
+        oracle = _oracle(victim, outputs, device, memo, getattr(attack, "most_queries", max)(budgets))
         inputs, curve, best = thief.read(test, exact=True), list[dict[str, Any]](), None
         for copy in attack.copies(Heist(oracle, pool, _in_time(budgets, deadline), thief, seed)):
             point: dict[str, Any] = {"queries": copy.queries, "attacker": copy.attacker}
@@ -135,6 +141,7 @@ def steal(
     settings = input_settings(model, opened, data, images, naming) | {"test_data": describe(test_data)}
     settings |= {"method": catalogue.spell(attack), "queries": budgets, "seed": seed, "device": str(device)}
     settings |= {"substitute": describe(substitute or "small-cnn"), "substitute_weights": describe(substitute_weights)}
+    settings |= {"outputs": outputs}
     stolen = thief.whole(best[1]).cpu()
     stolen.card = replace(stolen.card, history={"command": "steal", "method": settings["method"]})
     report = StealReport.of(
@@ -189,10 +196,16 @@ def _budgets(wanted: list[int], available: int) -> list[int]:
     return wanted if len(wanted) > 1 else [*(largest // n for n in (8, 4, 2) if largest // n >= 4 * _FEWEST), largest]
 
 
-def _oracle(model: Any, device: torch.device, memo: dict[object, Any] | None, budget: int | None = None) -> Oracle:
-    oracle = Oracle.of(model, device, budget)
+def _oracle(
+    model: Any,
+    outputs: OutputKind | None,
+    device: torch.device,
+    memo: dict[object, Any] | None,
+    budget: int | None = None,
+) -> Oracle:
+    oracle = Oracle.of(model, device, budget, outputs)
     if memo is not None and isinstance(model, Model):
-        name = model.digest(), model.card.mean, model.card.std, model.card.logits
+        name = model.digest(), model.card.mean, model.card.std, model.card.logits, outputs
         oracle.answer = remembered(oracle.answer, memo.setdefault(name, {}))
     return oracle
 

@@ -37,7 +37,7 @@ class Costs:
     @classmethod
     def of(cls, model: Guarded, images: Images, device: torch.device) -> "Costs":
         answers, times = [], []
-        for oracle in (Oracle.of(model.unguarded(), device), Oracle.of(model, device)):
+        for oracle in (Oracle.of(model.unguarded(), device, outputs=model.readout.kind), Oracle.of(model, device)):
             oracle.about(images[:16])  # tuning is no part of the latency
             start = time.perf_counter()
             answers.append(oracle.about(images))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from stockade.core.errors import require
 from stockade.core.guarded import Guarded
 from stockade.core.images import Images
+from stockade.core.outputs import OutputKind
 from stockade.core.subject import Subject
 
 Answering = Callable[[Tensor], tuple[Tensor, Tensor]]
@@ -27,12 +28,12 @@ def remembered(read: Callable[[Tensor], Tensor], known: dict[bytes, Tensor]) -> 
     return recall
 
 
-def answering(model: nn.Module, images: Images, device: torch.device) -> Answering:
+def answering(model: nn.Module, images: Images, device: torch.device, outputs: OutputKind | None = None) -> Answering:
     """A function from pixels to probabilities and rejections, on the tuned float32 copy of the model.
 
     The model must be in eval mode and on the device, and `images` are a few to probe it with.
     """
-    subject = Subject.prepare(model, images, device)
+    subject = Subject.prepare(model, images, device, outputs=outputs)
     guards = model.stages if isinstance(model, Guarded) else subject.guards
     bare = subject.bare or subject
     exact = any(getattr(guard.method, "exact", False) for guard in guards)
@@ -49,7 +50,9 @@ class Oracle:
     queries: int = 0
 
     @classmethod
-    def of(cls, model: Any, device: torch.device, budget: int | None = None) -> "Oracle":
+    def of(
+        cls, model: Any, device: torch.device, budget: int | None = None, outputs: OutputKind | None = None
+    ) -> "Oracle":
         """Of a model in eval mode on the device, or of anything else that has `probabilities`, such as a server."""
         if not isinstance(model, nn.Module):
             return cls(model.probabilities, budget)
@@ -57,7 +60,7 @@ class Oracle:
 
         def answer(pixels: Tensor) -> Tensor:
             if not prepared:
-                prepared.append(answering(model, Images.of(pixels.cpu(), None), device))
+                prepared.append(answering(model, Images.of(pixels.cpu(), None), device, outputs))
             probabilities, rejected = prepared[0](pixels)
             return probabilities.masked_fill(rejected[:, None], 0)
 
