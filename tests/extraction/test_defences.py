@@ -19,7 +19,7 @@ from stockade.core.model import Card
 from stockade.core.outputs import Readout
 from stockade.extraction.apmsa import Apmsa
 from stockade.extraction.coarsening import ReverseSigmoid, Rounding, TopK
-from stockade.extraction.costs import calibration_error
+from stockade.extraction.costs import Costs, calibration_error
 from stockade.extraction.misinformation import AdaptiveMisinformation, PredictionPoisoning, turns
 from stockade.extraction.oracle import Oracle
 from stockade.extraction.stand_ins import Bodame, _read
@@ -239,3 +239,24 @@ def test_the_audit_keeps_a_defence_whose_confidences_decide_a_later_ones_labels(
     right = int((model(pixels).argmax(1) == labels).sum())
     assert right < 48
     assert stockade.audit(model, (pixels, labels), Linf(0)).clean_correct == right
+
+
+def test_a_rejected_image_is_wrong_and_has_no_probabilities_to_judge():
+    before = torch.tensor([[0.75, 0.25]] * 4)
+    after = before * torch.tensor([1, 1, 0, 0])[:, None]
+    figures = Costs(before, after, torch.zeros(4, dtype=torch.long), (0, 0)).figures()
+    assert (figures["accuracy"], figures["distortion"], figures["calibration_error"]) == (0.5, 0, 0.25)
+    model = stockade.guard(victim(), DATA, method=["feature-squeezing", "top-k"], false_alarms=0.3, audited=0).model
+    assert (rejected := model.rejects(DATA[0][:64])).any()
+    assert torch.equal(model.probabilities(DATA[0][:64]).any(1), ~rejected)
+
+
+class Rounded(nn.Module):
+    def forward(self, pixels):
+        return (pixels * 255).round() / 255
+
+
+def test_apmsa_says_when_it_gives_the_plain_answer():
+    for model, warned in (victim(), False), (nn.Sequential(Rounded(), victim()), True):
+        report = stockade.guard(model, (DATA[0][:60], DATA[1][:60]), method="apmsa:rate=0.05,steps=10")
+        assert any("plain answer" in warning for warning in report.warnings) == warned

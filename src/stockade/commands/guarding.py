@@ -41,6 +41,7 @@ from stockade.core.ranks import require_one_process
 from stockade.core.statistics import wilson_interval
 from stockade.core.subject import Subject
 from stockade.core.threats import Linf, Threat
+from stockade.extraction.apmsa import Apmsa
 from stockade.extraction.costs import Costs, is_against_theft
 from stockade.files.folder import save_model
 from stockade.guards.fitting import after, check_stack, fit_guard, is_calibrated, resolve_guard
@@ -164,6 +165,11 @@ def guard(
     if honest:
         settings["extra_data"] = describe(extra_data)
         finding = honest_sentence(honest) + ("" if all(against_theft) and not closing else f" {finding}")
+        if any(isinstance(one, Apmsa) for one in methods) and honest["unchanged"] > 0.05:
+            doubts.append(
+                f"apmsa gave the model's plain answer for {percent(honest['unchanged'])} of the images, as it does "
+                "where it cannot reach the boundary. Raise its steps or rate, or add --method top-k after it."
+            )
         notes.append("stockade steal measures what a thief can still get, and stockade serve runs any monitors.")
     report = GuardReport(
         command="guard",

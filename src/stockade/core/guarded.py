@@ -278,8 +278,11 @@ class Guarded(Model):
         return logits, (excesses > 0).any(1)
 
     def probabilities(self, pixels: Tensor) -> Tensor:
-        """As a client gets them, with exact zeros where a guard gives those."""
-        return self.pipeline.serve(pixels)[0] if len(pixels) else self(pixels)
+        """As a client gets them, with exact zeros where a guard gives those. A rejected image gets only zeros."""
+        if not len(pixels):
+            return self(pixels)
+        answers, rejected = self.pipeline.serve(pixels)
+        return answers.masked_fill(rejected[:, None], 0)
 
     def rejects(self, pixels: Tensor) -> Tensor:
         excesses = self.pipeline.front.answer(pixels)[1] if len(pixels) else self(pixels)

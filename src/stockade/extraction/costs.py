@@ -20,9 +20,10 @@ def is_against_theft(method: object) -> bool:
 
 def calibration_error(answers: Tensor, labels: Tensor, bins: int = 15) -> float:
     """The mean gap between confidence and accuracy, over equal bins of confidence (Guo et al. 2017)."""
-    confidences, classes = answers.max(1)
+    answered = answers.any(1)
+    (confidences, classes), labels = answers[answered].max(1), labels[answered]
     places, gaps = (confidences * bins).long().clamp_max(bins - 1), (classes == labels).float() - confidences
-    return gaps.new_zeros(bins).index_add_(0, places, gaps).abs().sum().item() / len(labels)
+    return gaps.new_zeros(bins).index_add_(0, places, gaps).abs().sum().item() / max(len(labels), 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,11 +46,14 @@ class Costs:
         return cls(answers[0], answers[1], images.labels, (times[0], times[1]))
 
     def figures(self) -> dict[str, Any]:
+        """A rejected image counts as wrong. It has no probabilities, so it is left out of the figures on those."""
         accepted = self.after.any(1)
+        changes = (self.after - self.before)[accepted].abs().sum(1)
         figures: dict[str, Any] = {
             "images": len(self.after),
             "labels_changed": (accepted & (self.after.argmax(1) != self.before.argmax(1))).float().mean().item(),
-            "distortion": (self.after - self.before).abs().sum(1).mean().item(),
+            "distortion": changes.mean().nan_to_num().item(),
+            "unchanged": (changes < 1e-4).float().mean().nan_to_num().item(),
         }
         for prefix, answers, milliseconds in zip(
             ("bare_", ""), (self.before, self.after), self.milliseconds, strict=True
