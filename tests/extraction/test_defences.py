@@ -1,5 +1,6 @@
 """The defences that change a model's answers."""
 
+import copy
 import math
 
 import pytest
@@ -260,3 +261,11 @@ def test_apmsa_says_when_it_gives_the_plain_answer():
     for model, warned in (victim(), False), (nn.Sequential(Rounded(), victim()), True):
         report = stockade.guard(model, (DATA[0][:60], DATA[1][:60]), method="apmsa:rate=0.05,steps=10")
         assert any("plain answer" in warning for warning in report.warnings) == warned
+
+
+def test_apmsa_works_when_opened_in_inference_mode_or_in_float64(tmp_path):
+    model, pixels = stockade.guard(victim(), DATA, method="apmsa:steps=5", out=tmp_path).model, DATA[0][:4]
+    expected = model.probabilities(pixels)
+    with torch.inference_mode():
+        assert torch.allclose(stockade.load(tmp_path / "model").probabilities(pixels), expected, atol=2e-3)
+    assert torch.allclose(copy.deepcopy(model).double().probabilities(pixels.double()).float(), expected, atol=2e-3)

@@ -220,11 +220,12 @@ class LazyCopy:
         return LazyCopy, ()  # a copy of the model makes its own
 
     def of(self, model: Callable[[], nn.Module], readout: Readout, network: nn.Module, pixels: Tensor) -> Forward:
-        weights = tuple((weight.data_ptr(), weight._version) for weight in network.parameters())
+        inert = any(weight.is_inference() for weight in network.parameters())  # made under inference_mode
+        weights = tuple((weight.data_ptr(), inert or weight._version) for weight in network.parameters())
         if (key := (pixels.shape[1:], pixels.device, weights)) not in self.made:
             # Not the caller's images, or the first query would decide every later answer.
-            probe = torch.rand(8, *pixels.shape[1:], generator=torch.Generator().manual_seed(0)).to(pixels.device)
-            with evaluating(module := model()), torch.enable_grad():
+            probe = torch.rand(8, *pixels.shape[1:], generator=torch.Generator().manual_seed(0)).to(pixels)
+            with evaluating(module := copy_of(model()) if inert else model()), torch.enable_grad():
                 original = Classifier(partial(readout.logits, module), len(probe))
                 anatomy = Anatomy.of(module, probe[:2])
                 tuned = tune(module, anatomy, original, lambda forward: partial(readout.logits, forward), probe)[0]

@@ -72,7 +72,7 @@ class Apmsa:
         """Each image's point of lowest loss, among those met on which the label still leads."""
         labels = answers.argmax(1)
         gain = Loss(lambda *given: -self.loss(*given), (labels, rivals, answers))
-        best, highest = pixels.clone(), pixels.new_full((len(pixels),), -math.inf)
+        best, highest = pixels.clone(), answers.new_full((len(pixels),), -math.inf)
         inside, beyond, crossed = pixels.clone(), pixels.clone(), torch.zeros_like(labels, dtype=torch.bool)
 
         def note(rows: Tensor, points: Tensor, logits: Tensor) -> Tensor:
