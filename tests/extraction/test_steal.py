@@ -12,6 +12,7 @@ from guarding import DATA, victim
 from lessons import CPU
 from servers import serving
 from torch import nn
+from torchvision.transforms.functional import to_pil_image
 
 import stockade
 from stockade import InputError
@@ -205,3 +206,14 @@ def test_a_single_output_is_read_as_the_user_says():
         assert torch.allclose(Remote(url).probabilities(pixels)[:, 1:], line(pixels), atol=1e-5)
         with pytest.raises(InputError, match="leave out --mean"):
             stockade.steal(url, data, mean=[0.5])
+
+
+def test_it_says_how_the_test_images_got_their_labels(tmp_path):
+    for number, (pixels, label) in enumerate(zip(DATA[0][:12], DATA[1][:12], strict=True)):
+        (folder := tmp_path / "abc"[label]).mkdir(exist_ok=True)
+        to_pil_image(pixels).save(folder / f"{number}.png")
+    options = {"queries": [20], "substitute": "linear", "method": "auto-steal:epochs=1"}
+    report = stockade.steal(victim(), DATA[0][12:], test_data=tmp_path, **options)
+    assert any("sorted order" in note for note in report.notes)
+    with pytest.raises(InputError, match="The substitute"):
+        stockade.steal(victim(), DATA, substitute=tmp_path / "missing")

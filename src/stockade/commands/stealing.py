@@ -127,6 +127,10 @@ def steal(
     point, doubts = best[0], []
     if point["queries"] < budgets[-1]:
         doubts.append(f"Time ran out after {point['queries']:,} of the {budgets[-1]:,} queries. More may steal more.")
+    if given is None:
+        notes = [*images.notes, *notes]
+    else:
+        notes = [*(f"The pool, whose labels are unused: {note}" for note in images.notes), *given.notes, *notes]
     if test.labels is None:
         notes.append("The held-out images have no labels, so the copy is scored only by its agreement with the model.")
     if opened is None:
@@ -155,7 +159,7 @@ def steal(
         model=stolen.requires_grad_(),
         save_model=save_model,
         settings=settings,
-        notes=[*victim.card.notes, *images.notes, *notes],
+        notes=[*victim.card.notes, *notes],
         warnings=doubts,
     )
     return report.conclude(started, out, force)
@@ -220,7 +224,10 @@ def _substitute(
     options = attack if isinstance(attack, TransferExtraction) else TransferExtraction()
     naming, probe = Naming(weights=weights), images[:64]
     if pretrained := not is_untrained(name, naming):
-        model = frozen_copy(open_model(name, naming, HEADLESS), device)
+        try:
+            model = frozen_copy(open_model(name, naming, HEADLESS), device)
+        except InputError as error:  # --weights are the victim's
+            raise InputError(f"The substitute: {str(error).replace('--weights', '--substitute-weights')}") from error
         require(not isinstance(model, Guarded), "The substitute has guards. Give a bare model.")
         check_changeable(model)
         model = _transferred(model, options.size, probe, classes, device)
