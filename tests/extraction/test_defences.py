@@ -240,6 +240,8 @@ def test_the_audit_keeps_a_defence_whose_confidences_decide_a_later_ones_labels(
     right = int((model(pixels).argmax(1) == labels).sum())
     assert right < 48
     assert stockade.audit(model, (pixels, labels), Linf(0)).clean_correct == right
+    marked = stockade.guard(victim(), DATA, method=["rounding", "dawn"]).model
+    assert stockade.audit(marked, DATA, Linf(0.001), first=4).guards["stack"] == ["dawn"]
 
 
 def test_a_rejected_image_is_wrong_and_has_no_probabilities_to_judge():
