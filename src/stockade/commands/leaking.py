@@ -95,6 +95,8 @@ def leak(
     if claim is None and "privacy" in opened.card.history:
         doubts.append("The model was changed after its private training, so its epsilon no longer holds.")
     settings |= {"method": catalogue.spell(test), "start": describe(start), "seed": seed, "device": str(device)}
+    if any(guard.has("respond") and not guard.decides for guard in getattr(opened, "guards", ())):
+        notes.append("Guards that change only the confidences were left out, so clients may learn less than this.")
     notes = [*opened.card.notes, *images.notes, *dict.fromkeys(notes)]
     report = LeakReport.of(found, claim, inquiry.delta, settings=settings, notes=notes)
     return replace(report, warnings=report.warnings + doubts).conclude(started, out, force)
