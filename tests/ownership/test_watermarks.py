@@ -141,10 +141,21 @@ def test_nothing_of_the_default_is_fitted_to_the_model():
     assert not marked().key.layout
 
 
-def test_a_suspect_that_refuses_matches_nothing():
+def test_a_suspect_that_refuses_is_not_cleared():
     refusing = suspect(marked().model)
     refusing.ask.answer = lambda pixels: torch.zeros(len(pixels), 10)
-    assert marked().key.method.verify(refusing, marked().key).value == 0
+    found = marked().key.method.verify(refusing, marked().key)
+    assert (found.value, found.verdict) == (0, "inconclusive")
+
+
+def test_guards_cannot_hide_the_mark_in_weights():
+    guarded = stockade.guard(marked().model, OTHER[:100], method="median-smoothing", audited=0).model
+    assert stockade.verify(guarded, key=marked().key).p_value == marked().p_value
+
+
+def test_a_suspect_that_is_near_chance_is_not_cleared():
+    found = stockade.verify(Constant(0), OTHER[:200], key=marked().key)
+    assert (found.verdict, "Check its weights" in found.finding) == ("inconclusive", True)
 
 
 def test_two_classes_and_a_softmax():
@@ -170,7 +181,7 @@ def test_correlation_ignores_a_white_blank():
 @pytest.mark.slow
 def test_the_output_watermark_is_faint_and_found_only_where_it_is():
     inputs, blur = nn.functional.interpolate(OWN[:600].pixels(), 16), nn.AvgPool2d(3, 1, 1)
-    method, fresh = OutputWatermark(), inputs[500:]
+    method, fresh = OutputWatermark(steps=300), inputs[500:]
     served, secret = method.embed(blur, inputs[:500], device="cpu")
     assert -10 * (served(fresh) - blur(fresh)).square().mean().log10() > 30
     assert method.verify(served, fresh, secret).value > 0.9

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Unpack
@@ -27,7 +28,7 @@ from stockade.commands.suspects import doubts_about_answers
 from stockade.commands.trainee import check_changeable, describing
 from stockade.core import catalogue
 from stockade.core.borrowing import choose_device, isolated
-from stockade.core.errors import require
+from stockade.core.errors import InputError, require
 from stockade.core.guarded import Guarded
 from stockade.core.images import Images
 from stockade.core.keys import Key
@@ -281,8 +282,9 @@ def mark_trained(method: Any, model: Model, course: Course, resumed: str | Path 
         with isolated(course.seed, course.device):
             bare, key = frozen_copy(model, course.device), None
             if resumed is not None and (path := Path(resumed).expanduser() / KEY_FILE).is_file():
-                earlier = read_key(path, None if catalogue.id_of(method) in catalogue.CATALOGUE else method)
-                key = earlier.key if (earlier.unmarked_sha256, earlier.method) == (bare.digest(), method) else None
+                with suppress(InputError):  # any other key is set aside on saving
+                    earlier = read_key(path, None if catalogue.id_of(method) in catalogue.CATALOGUE else method)
+                    key = earlier.key if (earlier.unmarked_sha256, earlier.method) == (bare.digest(), method) else None
             owner = owner_of(bare, course.images, course.seed, course.device, course.threat)
             done = make_mark(method, bare, owner, key=key)
         notes = [note for note in done.notes if note != _TOO_LATE and not note.endswith(_AUDIT_AGAIN)]

@@ -45,6 +45,7 @@ from stockade.reports.ownership import VerifyReport, outcome, verdict_in_words
 from stockade.reports.robustness import percent
 
 AFFORDABLE = 0.05  # of accuracy. A removal that costs more is no success
+_BROKEN = "But the suspect is near chance on --data. Check its weights, mean, std and order of classes."
 _NULL = "The null hypothesis is that the suspect was made without your model and key. "
 _NULLS = {
     "keyed-binomial": "The key drew each expected answer at random, so the matches are at most binomial.",
@@ -114,8 +115,12 @@ def verify(
 
         images = _open_data(data, naming, seed, card, secret)
         figures: dict[str, Any] = {"accuracy": None, "measure": None, "images": 0}
-        evidence, notes = judged(suspect), list(images.notes)
-        queries, finding = suspect.ask.queries, verdict_in_words(evidence)
+        tested, notes = suspect, list(images.notes)
+        if isinstance(opened, Guarded) and not isinstance(secret.method, Dawn):
+            tested = accused(opened.unguarded(), device)
+            notes.append("The model's guards were left out, since they could hide the mark. A URL is tested with them.")
+        evidence = judged(tested)
+        queries, finding = tested.ask.queries, verdict_in_words(evidence)
         if removal is not None and opened is not None:
             trial = _Trial(removal, judged, suspect, secret, notes)
             absent = _is_lost(evidence)
@@ -125,6 +130,9 @@ def verify(
                 figures["removed"] = None
         elif images and images.labels is not None:
             figures = {"accuracy": accuracy_of(suspect.ask, images), "measure": "accuracy", "images": len(images)}
+            if evidence.verdict == "independent" and figures["accuracy"] <= 0.1 + 0.9 / secret.classes:
+                evidence = replace(evidence, ordinary=False, reason=_BROKEN)
+                finding = verdict_in_words(evidence)
 
     if any(other.verdict == "copy" for other in others):
         warnings.append("A reference model is found to be a copy too. If it is independent, do not trust this key.")

@@ -14,7 +14,7 @@ FORMAT = 1
 def record_of(secret: Secret) -> str:
     """Canonical JSON of all that is fixed before any suspect is seen."""
     tensors: dict[str, Any] = {
-        name: [str(one.dtype), list(one.shape), hashlib.sha256(one.contiguous().numpy().tobytes()).hexdigest()]
+        name: [str(one.dtype), list(one.shape), hashlib.sha256(one.cpu().contiguous().numpy().tobytes()).hexdigest()]
         for name, one in secret.tensors.items()
     }
     options = catalogue.options_of(secret.method)

@@ -105,7 +105,10 @@ class DeepJudge:
         right = [(one.argmax(1) == labels).double().mean().item() for one in (own, theirs)]
         distances = {"RobD": abs(right[0] - right[1]), "JSD": jensen_shannon(own, theirs).mean().item()}
         details = {"distances": distances | self._inner_distances(suspect, secret)}
-        return Evidence(statistic=_STATISTIC, value=distances["JSD"], lower_is_copy=True, details=details)
+        refused = 1 - len(own) / len(answered)
+        return Evidence(
+            statistic=_STATISTIC, value=distances["JSD"], lower_is_copy=True, refused=refused, details=details
+        )
 
     def _inner_distances(self, suspect: Accused, secret: Secret) -> dict[str, float]:
         if (

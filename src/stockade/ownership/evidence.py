@@ -23,6 +23,7 @@ class Evidence:
     null: Null | None = None  # how `p_value` was reached, if there is one
     p_value: float | None = None
     ordinary: bool = False  # the test could have told, and the suspect looks like any independent model
+    refused: float = 0.0  # the share of queries that got no answer
     reason: str = "This method has no valid null hypothesis without reference models. Give --references."
     details: dict[str, Any] = field(default_factory=dict)
 
@@ -30,7 +31,7 @@ class Evidence:
     def verdict(self) -> Verdict:
         if self.p_value is not None and self.p_value <= LEVEL:
             return "copy"
-        return "independent" if self.ordinary else "inconclusive"
+        return "independent" if self.ordinary and self.refused <= 0.1 else "inconclusive"
 
     @property
     def likeness(self) -> float:
@@ -51,9 +52,10 @@ def binomial_tail(matches: int, trials: int, chance: float) -> float:
 
 
 def matching(said: Tensor, expected: Tensor, statistic: str = "share of labels matched") -> Evidence:
-    """The one match counter. It claims no null."""
+    """The one match counter. It claims no null. A label of -1 is a refusal."""
     matches, trials = int((said.cpu() == expected.cpu()).sum()), len(expected)
-    return Evidence(statistic=statistic, value=matches / trials, details={"matches": matches, "trials": trials})
+    details, refused = {"matches": matches, "trials": trials}, int((said < 0).sum()) / trials
+    return Evidence(statistic=statistic, value=matches / trials, refused=refused, details=details)
 
 
 def keyed_binomial(counted: Evidence, chance: float, tests: int = 1) -> Evidence:

@@ -93,7 +93,7 @@ class OutputWatermark:
 
     steps: int = 1000
     rate: float = 0.003
-    fidelity: float = 1.0  # the weight of the served picture's error
+    fidelity: float = 100.0  # the weight of the served picture's error. At the paper's 1 a short run leaves it visible
 
     def __post_init__(self) -> None:
         require_positive(self, "steps", "rate", "fidelity")

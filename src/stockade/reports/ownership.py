@@ -94,7 +94,8 @@ def verdict_in_words(evidence: Evidence) -> str:
         return f"The model is a copy of yours. {measured}"
     if evidence.verdict == "independent":
         return f"The model shows no trace of yours: it is independent, or the trace was removed. {measured}"
-    return f"Inconclusive. {measured} {evidence.reason}"
+    refusals = f" The suspect refused {evidence.refused:.0%} of the queries." * bool(evidence.refused)
+    return f"Inconclusive. {measured} {evidence.reason}{refusals}"
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
