@@ -38,11 +38,15 @@ REMOVALS = {
     "distil": "removal-distil",
     "overwrite": "overwrite",
 }
-TWINS = [f"small-cnn.{seed}" for seed in range(1, 10)]  # the victim's architecture, data and recipe
 PUBLISHED = {
     "cifar10": ["cifar10_resnet20", "cifar10_resnet32", "cifar10_vgg", "cifar10_robust_cnn"],
     "mnist": ["mnist_lenet5", "mnist_robust_fgsm", "mnist_certified"],
 }
+
+
+def twins(options: argparse.Namespace) -> list[str]:
+    """Independent models with the victim's architecture, data and recipe."""
+    return [f"small-cnn.{seed + 1}" for seed in range(options.twins)]
 
 
 def images(options: argparse.Namespace, task: str) -> list[Any]:
@@ -91,8 +95,8 @@ def row(options: argparse.Namespace, text: str) -> None:
     if method.startswith("dawn"):
         given["state"] = served(report, thiefs, options.work / f"state-{report.commitment[:8]}")
 
-    names = [name for name in (*TWINS * (task == "cifar10"), *PUBLISHED[task]) if name != victim]
-    others = [model(options, name) for name in names[: options.independent]] if options.null else []
+    names = [name for name in (*twins(options) * (task == "cifar10"), *PUBLISHED[task]) if name != victim]
+    others = [model(options, name) for name in names] if options.null else []
     found = [stockade.verify(other, **given) for other in others]
     if tested := [one for one in found if one.value is not None]:
         values, p_values = [one.value for one in tested], [one.p_value for one in tested if one.p_value is not None]
@@ -150,14 +154,12 @@ def main() -> None:
     parser.add_argument("--keys", type=int, default=1000)
     parser.add_argument("--removals", type=int, help="only the first so many")
     parser.add_argument("--no-null", dest="null", action="store_false", help="no independent models or wrong keys")
-    parser.add_argument("--independent", type=int, help="only the first so many independent models")
+    parser.add_argument("--twins", type=int, default=9)
     parser.add_argument("--limit", type=int, help="images in each set, for a trial")
     options = parser.parse_args()
     options.work.mkdir(parents=True, exist_ok=True)
 
-    names = dict.fromkeys(
-        [*(text.partition("=")[0] for text in options.rows), *TWINS[: options.independent] * options.null]
-    )
+    names = dict.fromkeys([*(text.partition("=")[0] for text in options.rows), *twins(options) * options.null])
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn"), alone) as pool:
         for work, items in ((prepare, names), (row, options.rows)):
             jobs = {pool.submit(work, options, item): item for item in items}
