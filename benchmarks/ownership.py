@@ -1,7 +1,8 @@
 """Every mark against every removal, the cost of each, and the false accusations.
 
 The owner has the training images. The thief has the first 5,000 test images, and accuracy is on the other 5,000.
-A row is VICTIM=METHOD. A victim is a built-in architecture, trained here on CIFAR-10, or a reference model.
+A row is VICTIM=METHOD. A victim is a reference model, or a built-in architecture that is trained here: on CIFAR-10,
+or as mnist/NAME on MNIST.
 """
 
 import argparse
@@ -27,8 +28,8 @@ from stockade.extraction.oracle import Oracle
 from stockade.files.data import read_images
 from stockade.files.evidence import EVIDENCE_FILE, EvidenceLog
 
-MARKS = ["auto-mark", "trigger-set", "trigger-set:kind=content", "trigger-set:kind=noise", "uchida", "deepsigns"]
-MARKS += ["frontier-stitching", "ewe", "ipguard", "conferrable", "deep-judge", "dawn:rate=0.02"]
+MARKS = ["auto-mark", "uchida", "trigger-set", "deepsigns", "dawn:rate=0.02", "frontier-stitching", "ewe", "ipguard"]
+MARKS += ["deep-judge", "conferrable:epochs=2,steps=100,rate=0.005"]
 REMOVALS = {
     "prune 50%": "removal-prune",
     "8 bits": "removal-quantise:bits=8",
@@ -44,9 +45,13 @@ PUBLISHED = {
 }
 
 
-def twins(options: argparse.Namespace) -> list[str]:
+def task_of(name: str) -> str:
+    return "mnist" if name.startswith("mnist") else "cifar10"
+
+
+def twins(options: argparse.Namespace, victim: str) -> list[str]:
     """Independent models with the victim's architecture, data and recipe."""
-    return [f"small-cnn.{seed + 1}" for seed in range(options.twins)]
+    return [f"{victim}.{seed + 1}" for seed in range(options.twins) if options.null and "_" not in victim]
 
 
 def images(options: argparse.Namespace, task: str) -> list[Any]:
@@ -60,7 +65,7 @@ def model(options: argparse.Namespace, name: str) -> Any:
     if "_" in name:
         return reference(options.assets).load(name)
     if not (options.work / name / "report.json").exists():
-        (own, _, test), (architecture, _, seed) = images(options, "cifar10"), name.partition(".")
+        (own, _, test), (architecture, _, seed) = images(options, task_of(name)), name.split("/")[-1].partition(".")
         recipe: dict[str, Any] = {"epochs": options.epochs, "schedule": "triangle", "seed": int(seed or 0)}
         stockade.train(architecture, own, test_data=test, out=options.work / name, force=True, **recipe)
     return stockade.load(options.work / name / "model")
@@ -80,7 +85,7 @@ def served(report: Any, queries: Any, state: Path) -> Path:
 
 def row(options: argparse.Namespace, text: str) -> None:
     victim, _, method = text.partition("=")
-    task, started = "mnist" if victim.startswith("mnist") else "cifar10", time.perf_counter()
+    task, started = task_of(victim), time.perf_counter()
 
     def tell(column: str, **figures: Any) -> None:
         line = {"row": text, "column": column, "at": round(time.perf_counter() - started)} | figures
@@ -95,7 +100,7 @@ def row(options: argparse.Namespace, text: str) -> None:
     if method.startswith("dawn"):
         given["state"] = served(report, thiefs, options.work / f"state-{report.commitment[:8]}")
 
-    names = [name for name in (*twins(options) * (task == "cifar10"), *PUBLISHED[task]) if name != victim]
+    names = [name for name in (*twins(options, victim), *PUBLISHED[task]) if name != victim]
     others = [model(options, name) for name in names] if options.null else []
     found = [stockade.verify(other, **given) for other in others]
     if tested := [one for one in found if one.value is not None]:
@@ -148,7 +153,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("assets", type=Path)
     parser.add_argument("work", type=Path, help="a folder that keeps the trained models, and cells.jsonl")
-    parser.add_argument("rows", nargs="*", default=[f"small-cnn={method}" for method in MARKS])
+    parser.add_argument("rows", nargs="*", default=[f"mnist/small-cnn={method}" for method in MARKS])
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--epochs", type=int, default=15)
     parser.add_argument("--keys", type=int, default=1000)
@@ -159,7 +164,8 @@ def main() -> None:
     options = parser.parse_args()
     options.work.mkdir(parents=True, exist_ok=True)
 
-    names = dict.fromkeys([*(text.partition("=")[0] for text in options.rows), *twins(options) * options.null])
+    victims = [text.partition("=")[0] for text in options.rows]
+    names = dict.fromkeys(name for victim in victims for name in (victim, *twins(options, victim)))
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn"), alone) as pool:
         for work, items in ((prepare, names), (row, options.rows)):
             jobs = {pool.submit(work, options, item): item for item in items}
