@@ -22,36 +22,53 @@ from stockade.training.course import Course
 from stockade.training.loop import fit
 from stockade.training.recipe import Recipe
 
+_FAINT = 0.03  # the mark's strength at the start, so that the extractor has something to learn from
+
 
 def correlation(drawn: Tensor, mark: Tensor) -> Tensor:
-    """Each picture's, with both means removed. A flat one has 0."""
+    """Each picture's, with both means removed. A flat one, with under a fifth of the mark's contrast, has 0."""
     drawn, mark = (one.flatten(1) - one.flatten(1).mean(1, keepdim=True) for one in (drawn, mark))
-    return F.cosine_similarity(drawn, mark) * (drawn.std(1) > 1e-5)
+    return F.cosine_similarity(drawn, mark) * (drawn.std(1) > mark.std() / 5)
 
 
 def _mark(key: Key, size: Sequence[int]) -> Tensor:
-    """8 x 8 cells, half of them black."""
-    return enlarged((key.order("mark", 64) % 2).view(1, 1, 8, 8).float(), *size)
+    """8 x 8 cells, or 4 x 4 in a small picture. Half of them are black."""
+    side = 8 if min(size) >= 48 else 4
+    return enlarged((key.order("mark", side * side) % 2).view(1, 1, side, side).float(), *size)
 
 
 class Hider(nn.Module):
     def __init__(self, channels: int, mark: Tensor) -> None:
         super().__init__()
         self.net = NoiseRemover(channels + 1, (16, 16))
-        self.register_buffer("mark", mark)
+        # On a chequered carrier, which a convolution would take long to invent.
+        rows, columns = (torch.arange(side, device=mark.device) for side in mark.shape[2:])
+        self.register_buffer("mark", (1 - mark) * (1 - 2 * ((rows[:, None] + columns) % 2)))
 
     def forward(self, pictures: Tensor) -> Tensor:
-        return self.net(torch.cat([pictures, self.get_buffer("mark").expand(len(pictures), -1, -1, -1)], 1))[:, :-1]
+        mark = self.get_buffer("mark").expand(len(pictures), -1, -1, -1)
+        return self.net(torch.cat([pictures + _FAINT * mark, mark], 1))[:, :-1]
 
 
 class Extractor(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.net = convolutions((2 * channels, 24, 24, 1), nn.LeakyReLU)
+        self.net = convolutions((2 * channels, 16, 16, 1), nn.LeakyReLU)
 
     def forward(self, pictures: Tensor) -> Tensor:
         detail = pictures - F.avg_pool2d(pictures, 3, 1, 1, count_include_pad=False)
         return self.net(torch.cat([pictures - 0.5, 16 * detail], 1))
+
+
+class _StandIn(nn.Module):
+    """A small copy. Its offsets tell it where it is in the picture, as a deep network's wide view would."""
+
+    def __init__(self, channels: int, shape: Sequence[int]) -> None:
+        super().__init__()
+        self.net, self.offsets = convolutions((channels, 16, 16, shape[0])), nn.Parameter(torch.zeros(*shape))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.net(images) + self.offsets
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,8 +109,8 @@ class OutputWatermark:
     """
 
     steps: int = 1000
-    rate: float = 0.003
-    fidelity: float = 100.0  # the weight of the served picture's error. At the paper's 1 a short run leaves it visible
+    rate: float = 0.01
+    fidelity: float = 50.0  # the weight of the served picture's error. At the paper's 1 a short run leaves it visible
 
     def __post_init__(self) -> None:
         require_positive(self, "steps", "rate", "fidelity")
@@ -153,7 +170,7 @@ class OutputWatermark:
 
     def _stand_in(self, given: Tensor, wanted: Tensor) -> Tensor:
         """The pictures of a small copy that has learned these pairs."""
-        copy = convolutions((given.shape[1], 24, 24, wanted.shape[1])).to(given.device)
+        copy = _StandIn(given.shape[1], wanted.shape[1:]).to(given.device)
         self._fit(copy, lambda rows: F.mse_loss(copy(given[rows]), wanted[rows]), given, self.steps // 2 + 1)
         return Classifier(copy, 32)(given).clamp(0, 1)
 
