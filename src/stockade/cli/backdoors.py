@@ -42,7 +42,7 @@ def scan(
         encoder: Scan the model's features, and not its classes. An encoder's folder or method implies it.
         references: At least 19 model folders, known to be clean, to rank this model among.
         fail_on_backdoor: Exit with status 1 unless the verdict is clean.
-        minutes: A limit on the search. With many classes, the default scan drops some early to fit it.
+        minutes: A limit on the search. The default scan takes fewer rounds, or drops some of many classes, to fit it.
         outputs: What the model returns, in place of the guess.
         tune: Search on a faster copy of the model.
     """

@@ -182,6 +182,7 @@ def count_outputs(module: nn.Module, pixels: Tensor) -> int:
         raise InputError(
             f"The model failed on images of {shape} (channels x height x width), with {first_line(error)}. "
             "It must take a batch of such float32 images; --size resizes them."
+            + " If its tensors cannot be moved to a GPU, give --device cpu." * pixels.is_cuda
         ) from error
     require(
         output.is_floating_point() and output.shape[:1] == pixels.shape[:1] and output.squeeze().ndim <= 2,
