@@ -226,5 +226,7 @@ def test_the_demo_hardens_a_model_on_real_images(tmp_path):
     report = stockade.demo(epochs=2, out=tmp_path)
     assert report.before.robust_accuracy + 0.2 < report.after.robust_accuracy
     assert stockade.load(tmp_path / "model").digest() == report.after.settings["weights_sha256"]
+    assert report.checkup.audit.settings["weights_sha256"] == report.after.settings["weights_sha256"]
+    assert (tmp_path / "checkup" / "scan" / "report.html").is_file()
     assert "Hardened model" in (tmp_path / "report.html").read_text()
     assert sum(file.stat().st_size for file in SAMPLE.iterdir()) <= 3_000_000

@@ -7,10 +7,50 @@ from pathlib import Path
 import stockade
 from stockade.cli.app import app, conclude
 from stockade.cli.options import (
+    DataOptions,
+    ModelOptions,
+    Outputs,
     RunOptions,
     keywords,
+    one_threat,
 )
+from stockade.core.errors import require
 from stockade.core.progress import is_first_process
+
+
+@app.command(sort_key=0)
+def checkup(
+    *,
+    model: str,
+    data: Path,
+    train_data: Path | None = None,
+    eps: str | None = None,
+    norm: str = "linf",
+    min_robust: float | None = None,
+    fail_on_backdoor: bool = False,
+    minutes: float | None = None,
+    outputs: Outputs | None = None,
+    naming: ModelOptions | None = None,
+    reading: DataOptions | None = None,
+    run: RunOptions | None = None,
+) -> int:
+    """What can an attacker do to this model? All that applies, in one report.
+
+    Args:
+        model: A model folder, file.py:factory, torchvision/NAME, timm/NAME, or a Hugging Face name or folder.
+        data: Clean images that it was not trained on: class folders, a CSV of paths and labels, Parquet or .npz.
+        train_data: The images that it learned from, to screen them for poison and to measure the leak.
+        eps: The audit's budget. By default 8/255, or 0.3 for small grey images.
+        norm: linf, l2 or l1.
+        min_robust: Exit with status 1 unless at least this share of the images survives the audit.
+        fail_on_backdoor: Exit with status 1 unless the scan's verdict is clean.
+        minutes: A limit on the whole. A part that does not fit is shown as unfinished.
+        outputs: What the model returns, in place of the guess.
+    """
+    require(eps is not None or norm.lower() == "linf", f"With --norm {norm}, give --eps too.")
+    threat, options = None if eps is None else one_threat(norm, eps), keywords(naming, reading, run)
+    options.update(min_robust=min_robust, fail_on_backdoor=fail_on_backdoor, minutes=minutes, outputs=outputs)
+    return conclude(stockade.checkup(model, data, threat, train_data=train_data, **options), run)
 
 
 @app.command(sort_key=5)
@@ -53,7 +93,7 @@ def compare(
 
 @app.command(sort_key=6)
 def demo(*, run: RunOptions | None = None) -> int:
-    """Train, audit, harden and audit again, on a small built-in sample."""
+    """Train, audit and harden a model on a small built-in sample, and give it a checkup."""
     run = run or RunOptions()
     run = replace(run, out=run.out or Path("runs/demo"))
     return conclude(stockade.demo(**keywords(run)), run)

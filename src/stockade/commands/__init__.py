@@ -2,6 +2,7 @@
 
 from stockade.commands.auditing import attack, audit
 from stockade.commands.certification import certify
+from stockade.commands.checking_up import checkup
 from stockade.commands.comparison import compare
 from stockade.commands.demonstration import demo
 from stockade.commands.federating import federate
@@ -28,6 +29,7 @@ __all__ = [
     "attack",
     "audit",
     "certify",
+    "checkup",
     "compare",
     "demo",
     "federate",

@@ -1,12 +1,15 @@
-"""`demo`: train, audit, harden and audit again, on a sample that ships with the package."""
+"""`demo`: train, audit, harden and give a checkup, on a sample that ships with the package."""
 
 import time
+import warnings
 from pathlib import Path
 
 import torch
 
 from stockade.commands.auditing import audit
+from stockade.commands.checking_up import checkup
 from stockade.commands.training import train
+from stockade.core.errors import StockadeWarning
 from stockade.core.threats import Linf
 from stockade.reports.robustness import percent, power
 from stockade.reports.training import DemoReport
@@ -23,7 +26,7 @@ def demo(
     out: str | Path | None = None,
     force: bool = False,
 ) -> DemoReport:
-    """Train a small model, audit it, harden it and audit it again."""
+    """Train a small model, audit it, harden it and give it a checkup."""
     started = time.perf_counter()
     DemoReport.check_destination(out, force)
     data, test_data = SAMPLE / "train.npz", SAMPLE / "test.npz"
@@ -43,6 +46,8 @@ def demo(
         device=device,
     )
     after = audit(hardened.model, test_data, threats, seed=seed, device=device)
+    with warnings.catch_warnings(action="ignore", category=StockadeWarning):  # the page shows them
+        last = checkup(hardened.model, test_data, threats[-1], train_data=data, seed=seed, device=device)
 
     report = DemoReport(
         command="demo",
@@ -53,6 +58,7 @@ def demo(
         settings=hardened.settings | {"data": "Fashion-MNIST sample", "test_data": "Fashion-MNIST sample"},
         before=before,
         after=after,
+        checkup=last,
         hardening=hardened,
     )
     return report.conclude(started, out, force)

@@ -27,6 +27,7 @@ from stockade.commands.inputs import (
     open_images,
     open_labelled,
     open_model,
+    usual_threat,
     with_training_noise,
 )
 from stockade.commands.trainee import describing
@@ -40,8 +41,8 @@ from stockade.core.progress import Deadline
 from stockade.core.ranks import require_one_process
 from stockade.core.statistics import wilson_interval
 from stockade.core.subject import Subject
-from stockade.core.threats import Linf, Threat
 from stockade.extraction.apmsa import Apmsa
+from stockade.core.threats import Threat
 from stockade.extraction.costs import Costs, is_against_theft
 from stockade.files.folder import save_model
 from stockade.guards.fitting import after, check_stack, fit_guard, is_calibrated, resolve_guard
@@ -116,7 +117,7 @@ def guard(
         )
         fitting, calibrating, checking, notes, doubts = _divided(images, given, methods, false_alarms, seed)
         if threat is None:
-            threat = Linf(0.3 if images.shape[0] == 1 and max(images.shape[1:]) <= 32 else 8 / 255)
+            threat = usual_threat(images)
             if audited != 0 or not all(against_theft):
                 notes.append(f"No --eps was given, so the guards were fitted and audited at {threat}.")
         extra = None

@@ -20,7 +20,7 @@ from stockade.core.errors import InputError, require
 from stockade.core.images import Images
 from stockade.core.model import Card, Model
 from stockade.core.subject import count_outputs
-from stockade.core.threats import Threat
+from stockade.core.threats import Linf, Threat
 from stockade.files.data import read_images
 from stockade.files.models import Task, load
 from stockade.files.normalisation import PerChannel
@@ -140,6 +140,11 @@ def check_threat(threat: object, norms: Sequence[str], method: str, needs_eps: b
     require(threat.norm in norms, f"{method} has no {threat.norm} form. Choose --norm from: {', '.join(norms)}.")
     require(threat.bounded or not needs_eps, f"{method} needs a budget. Give --eps, as in --eps 8/255.")
     return threat
+
+
+def usual_threat(images: Images) -> Threat:
+    """The budgets of the papers on MNIST and on CIFAR-10."""
+    return Linf(0.3 if images.shape[0] == 1 and max(images.shape[1:]) <= 32 else 8 / 255)
 
 
 def describe(value: object) -> Any:

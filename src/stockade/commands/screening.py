@@ -66,7 +66,7 @@ def screen(
         f"false-alarms is a share above 0 and up to 0.5, not {false_alarms}. For 1%, write 0.01.",
     )
     check_options(naming, Naming)
-    _check_apart(out, data, trusted)
+    check_apart(out, data, trusted)
     ScreenReport.check_destination(out, force)
     seed, device = check_seed(seed), choose_device(device)
 
@@ -78,8 +78,8 @@ def screen(
         untrained = model is None or is_untrained(model, naming)
         given = None if model is None or untrained else open_model(model, naming)
         images = open_images(data, naming, seed, given.card if given else None, given and frozen_copy(given, device))
-        if root := _root(data):  # a CSV may list images anywhere
-            _check_apart(out, *{(root / file).parent for file in images.files or ()} - {root})
+        if root := root_of(data):  # a CSV may list images anywhere
+            check_apart(out, *{(root / file).parent for file in images.files or ()} - {root})
         require(len(images) >= FEWEST, f"screen needs at least {FEWEST} images, and got {len(images)}.")
         require(given or images.labels is not None, "The data has no labels to train a model on. Give --model.")
         network = given or trained(images, model or "small-cnn", naming)
@@ -114,7 +114,7 @@ def screen(
     settings |= {"trained_here": untrained, "seed": seed, "device": str(device)}
     notes = [note for note in opened.notes if "copies of others" not in note] + pool.notes
     notes += ["No model was given, so a quick one was trained on these images."] * untrained
-    report = ScreenReport.of(found, images, pool.images, _root(data), settings=settings, notes=notes)
+    report = ScreenReport.of(found, images, pool.images, root_of(data), settings=settings, notes=notes)
     if by_class and (skipped := len(images) - sum(map(len, pool.members.values()))):
         report.warnings.append(f"{skipped:,} images were not examined, since their class has fewer than {FEWEST}.")
     report.warnings += ["The quick model learned next to nothing. Give one of your own."] * bool(opened.doubts)
@@ -144,7 +144,7 @@ def _check(found: object, count: int, screener: Screener) -> None:
     )
 
 
-def _check_apart(out: str | Path | None, *sources: object) -> None:
+def check_apart(out: str | Path | None, *sources: object) -> None:
     """A result must neither replace the user's files nor join them."""
     for source in sources if out is not None else ():
         if isinstance(source, str | Path):
@@ -155,7 +155,7 @@ def _check_apart(out: str | Path | None, *sources: object) -> None:
             )
 
 
-def _root(data: object) -> Path | None:
+def root_of(data: object) -> Path | None:
     """The folder that the images' file names start at, if they are files of their own."""
     if not isinstance(data, str | Path):
         return None

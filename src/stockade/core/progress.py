@@ -3,9 +3,10 @@
 import math
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 from stockade.core.errors import require
@@ -69,3 +70,18 @@ class Deadline:
     def check(self) -> None:
         if self.passed:
             raise OutOfTime
+
+
+@contextmanager
+def cut_off(deadline: Deadline) -> Iterator[None]:
+    """For work with no limit of its own: after the deadline, any layer that this thread runs raises OutOfTime."""
+    from torch.nn.modules.module import register_module_forward_pre_hook
+
+    thread = threading.get_ident()
+
+    def check(*_: object) -> None:
+        if threading.get_ident() == thread:
+            deadline.check()
+
+    with nullcontext() if math.isinf(deadline.at) else register_module_forward_pre_hook(check):
+        yield

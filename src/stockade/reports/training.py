@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from stockade.core.model import Model
+from stockade.reports.checkup import CheckupReport
 from stockade.reports.ownership import Keyed
 from stockade.reports.report import NOT_JSON, Report, Writers
 from stockade.reports.robustness import RobustnessReport
@@ -58,10 +59,14 @@ class TrainReport(Keyed):
 class DemoReport(Report):
     before: RobustnessReport
     after: RobustnessReport
+    checkup: CheckupReport  # of the hardened model
     hardening: TrainReport = field(metadata=NOT_JSON)
 
     template: ClassVar = "demo.html"
-    outputs: ClassVar = ("model",)
+    outputs: ClassVar = ("model", "checkup")
+
+    def lines(self) -> list[str]:
+        return ["", f"Then the hardened model had a checkup. {self.checkup.finding}", *self.checkup.lines()]
 
     def writers(self) -> Writers:
-        return self.hardening.writers()
+        return self.hardening.writers() | {"checkup": self.checkup.save}
