@@ -1,5 +1,5 @@
 """`python -m stockade`."""
 
-from stockade.cli import main
+from stockade.cli import run
 
-raise SystemExit(main())
+raise SystemExit(run())

@@ -179,7 +179,7 @@ def test_unknown_names_get_a_suggestion(name, cause):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "timm", None)
-    with pytest.raises(InputError, match=r"pip install .*\[timm\]"):
+    with pytest.raises(InputError, match=r"pip install .timm>="):
         load("timm/resnet18")
 
 

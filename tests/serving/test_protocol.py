@@ -163,7 +163,7 @@ def test_a_taken_port_and_a_missing_extra_are_explained(url, monkeypatch):
         stockade.serve(MODEL, size=8, port=int(url.rpartition(":")[2]), ready=lambda server: server.stop())
     monkeypatch.delitem(sys.modules, "stockade.serving.server")
     monkeypatch.setitem(sys.modules, "uvicorn", None)
-    with pytest.raises(stockade.InputError, match=r"pip install .*\[serve\]"):
+    with pytest.raises(stockade.InputError, match=r"pip install .fastapi>="):
         stockade.serve(MODEL, size=8, port=0)
 
 

@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING
 from cyclopts import App, Parameter
 
 import stockade
-from stockade.cli.options import (
-    RunOptions,
-)
+from stockade.cli.options import RunOptions
 from stockade.core.progress import is_first_process
+from stockade.core.text import printable
 
 if TYPE_CHECKING:
     from stockade.reports.report import Report
@@ -27,14 +26,12 @@ app = App(
 def conclude(report: "Report", run: RunOptions | None) -> int:
     if not is_first_process():
         return 0  # torchrun would kill the first one before it had spoken
-    print(report.finding)
-    for line in report.lines():
-        print(line)
     found = [check["detail"] for check in getattr(report, "checks", []) if check["found"]]
-    for note in report.notes + [detail for detail in found if detail not in report.warnings]:
-        print(f"Note: {note}")
+    notes = report.notes + [detail for detail in found if detail not in report.warnings]
+    for line in (report.finding, *report.lines(), *(f"Note: {note}" for note in notes)):
+        print(printable(line))
     for warning in report.warnings:
-        print(f"Warning: {warning}", file=sys.stderr)
+        print(f"Warning: {printable(warning)}", file=sys.stderr)
     if report.passed is not None:
         print(f"The gate {'passed' if report.passed else 'failed'}.")
     if run is not None and run.out is not None:

@@ -2,11 +2,25 @@
 
 import importlib
 import math
+import sys
 from types import ModuleType
+
+EXTRAS = {  # as in pyproject.toml
+    "timm": ["timm>=1.0"],
+    "transformers": ["transformers>=5.0"],
+    "privacy": ["opacus>=1.5"],
+    "flower": ["flwr>=1.42"],
+    "serve": ["fastapi>=0.115", "uvicorn>=0.30"],
+    "parquet": ["pyarrow>=15"],
+}
 
 
 class InputError(ValueError):
     """Bad input. The message names the cause and the fix, in a line or two."""
+
+
+class DiskError(InputError):
+    """Something could not be written, as a rule for lack of space."""
 
 
 class StockadeWarning(UserWarning):
@@ -36,6 +50,9 @@ def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
+        # Not stockade[extra]: pip could take that for some other package of this name on an index.
+        python = f'"{sys.executable}"' if " " in sys.executable else sys.executable
+        wanted = " ".join(f'"{requirement}"' for requirement in EXTRAS[extra])
         raise InputError(
-            f'This needs {error.name}, which is not installed. In a clone of stockade, run: pip install ".[{extra}]"'
+            f"This needs {error.name}, from the extra {extra!r}. Run: {python} -m pip install {wanted}"
         ) from error
