@@ -8,8 +8,10 @@ from lessons import shaded_images
 import stockade
 from stockade.cli import main
 from stockade.commands import rows
+from stockade.core.errors import DiskError
 from stockade.files.experiment import read_experiment
 from stockade.training.learner import Learner
+from stockade.training.store import Store
 
 pytestmark = pytest.mark.filterwarnings("ignore::stockade.StockadeWarning")
 SHARED = 'data = "data.npz"\nmodel = "small-cnn-8"\neps = "3/255"\nepochs = 3\nbatch_size = 32\n'
@@ -133,3 +135,22 @@ def test_the_examples_have_every_method(size):
     roles = ("objective", "training-addon", "model-edit")
     named |= {"trimmed-loss", "abl", "epic", "dpa", "group-norm"}  # they are for poisoned or private data
     assert named | {"gaussian-noise"} == {entry["id"] for entry in stockade.methods() if entry["role"] in roles}
+
+
+def test_a_full_disk_stops_the_table_and_is_no_failed_row(write, tmp_path, monkeypatch, capsys):
+    keep = Store._write
+
+    def full(store, name, value):
+        if "n-fgsm" in store.folder.parent.name:
+            raise DiskError("No space left on device.")
+        keep(store, name, value)
+
+    monkeypatch.setattr(Store, "_write", full)
+    assert main(["compare", str(write(SHARED + ROWS)), "--out", str(tmp_path / "out")]) == 2
+    assert "No space left" in capsys.readouterr().err
+    assert not (tmp_path / "out" / "report.json").exists()
+
+    # As a run with --force leaves a row if it dies before the first checkpoint.
+    monkeypatch.undo()
+    next(tmp_path.glob("out/runs/standard-*/checkpoint/state.*")).unlink()
+    assert all(row["images"] for row in stockade.compare(write(SHARED + ROWS), out=tmp_path / "out").rows)

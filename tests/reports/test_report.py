@@ -1,13 +1,15 @@
 import errno
 import json
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from toys import linear_task
 
 import stockade
+from stockade.core.spool import Spool
+from stockade.files.folder import save_model
 from stockade.reports import robustness
 from stockade.reports.robustness import percent
 
@@ -86,21 +88,17 @@ def test_a_full_disk_leaves_the_earlier_result_whole(report, tmp_path, monkeypat
     assert contents(tmp_path) == before
 
 
-@pytest.mark.parametrize("renames", range(6))
-def test_an_interruption_leaves_the_earlier_result_whole(report, tmp_path, monkeypatch, renames):
-    for name in ("report.json", "report.html", "adversarial.npz"):
-        (tmp_path / name).write_text("earlier")
-    before, rename, count = contents(tmp_path), Path.rename, iter(range(100))
-
-    def interrupted(source, destination):
-        if next(count) == renames:
-            raise KeyboardInterrupt
-        return rename(source, destination)
-
-    monkeypatch.setattr(Path, "rename", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        report.save(tmp_path, force=True)
-    assert contents(tmp_path) == before
+def test_a_full_disk_under_the_weights_is_named(tmp_path):
+    resource, model = pytest.importorskip("resource"), stockade.load(linear_task()[0])
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        with pytest.raises(OSError, match="File too large"):
+            save_model(model, tmp_path)
+        with pytest.raises(stockade.InputError, match=r"File too large.*TMPDIR"):
+            Spool((2000,), torch.uint8).extend(torch.zeros(1, 2000, dtype=torch.uint8))  # less than one buffer
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def test_percentages_never_round_to_all_or_none():

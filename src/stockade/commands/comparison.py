@@ -12,7 +12,7 @@ from stockade.commands.guard_rows import GuardRow
 from stockade.commands.inputs import describe, listed
 from stockade.commands.rows import Column, Row, Trial, check_models
 from stockade.commands.theft_rows import TheftRow
-from stockade.core.errors import InputError, require
+from stockade.core.errors import DiskError, InputError, require
 from stockade.core.ranks import current_ranks
 from stockade.core.threats import threat_named
 from stockade.files.experiment import read_experiment
@@ -82,7 +82,7 @@ def compare(
         check_models(model.name, model.settings, [base.name for base in bases[:number]])
     current_ranks().once(lambda: ComparisonReport.check_destination(out, force or resume))
 
-    trial, notes, doubts = Trial(device, None if out is None else Path(out), force and not resume), [], []
+    trial, notes, doubts = Trial(device, None if out is None else Path(out).expanduser(), force and not resume), [], []
     for base in bases:
         report, _ = trial.train(base, seed=0)
         trial.bases[base.name] = report.model
@@ -95,6 +95,8 @@ def compare(
         for one in seeds:
             try:
                 results.append(trial.measure(row, one, columns) if isinstance(row, Row) else row.measure(trial, one))
+            except DiskError:  # no fault of the row's, and its gap must not replace a whole table
+                raise
             except InputError as error:
                 if not table and not results:  # as a rule the data, which every row would stumble on
                     raise InputError(f"{row.name}: {error}") from error

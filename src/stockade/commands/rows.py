@@ -118,7 +118,7 @@ class Trial:
         if model in self.bases:  # a base is whole
             options = {key: value for key, value in options.items() if key not in ("weights", "mean", "std")}
         options["teacher"] = [self.bases.get(name, name) for name in options.get("teacher", ())]
-        options |= {"seed": seed, "device": self.device, "out": folder, "force": self.again}
+        options |= {"seed": seed, "device": self.device, "out": folder, "force": True}  # the folder is ours
         options |= {"method": row.plan.objective, "addons": row.plan.parts, "resume": bool(folder) and not self.again}
         with warnings.catch_warnings(action="ignore", category=StockadeWarning):
             return train(self.bases.get(model, model), data, row.threat, **options), folder

@@ -3,9 +3,24 @@
 import math
 import tempfile
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
+
+from stockade.core.errors import DiskError
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise DiskError(
+            f"Images could not be kept in a temporary file: {error.strerror}. "
+            "Set TMPDIR to a larger disk, or use --limit."
+        ) from error
 
 
 class Spool:
@@ -15,8 +30,9 @@ class Spool:
         self.item_shape, self.dtype = tuple(item_shape), dtype
         self._item_bytes = math.prod(item_shape) * dtype.itemsize
         self._count = 0
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the spool)
-        weakref.finalize(self, self._file.close)
+        with _explained():
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the spool)
+        weakref.finalize(self, self._file.raw.close)  # raw, so that a write that failed is not tried again
 
     def __len__(self) -> int:
         return self._count
@@ -28,8 +44,10 @@ class Spool:
     def extend(self, items: Tensor) -> None:
         assert items.shape[1:] == self.item_shape
         assert items.dtype == self.dtype
-        self._file.seek(self._count * self._item_bytes)
-        self._file.write(items.cpu().contiguous().view(-1).numpy().data)
+        with _explained():
+            self._file.seek(self._count * self._item_bytes)
+            self._file.write(items.cpu().contiguous().view(-1).numpy().data)
+            self._file.flush()  # or a full disk would show only at the next read
         self._count += len(items)
 
     def __getitem__(self, rows: Tensor) -> Tensor:

@@ -26,6 +26,7 @@ _SOURCES = ("stockade", "torchvision", "timm", "transformers", "python")
 
 def save_model(model: Model, folder: Path) -> None:
     """Write `model` into `folder`, which must be new or empty."""
+    from safetensors import SafetensorError
     from safetensors.torch import save_file
 
     card, network = model.card, unwrapped(model.network)
@@ -54,7 +55,10 @@ def save_model(model: Model, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     require(not any(folder.iterdir()), f"{folder} is not empty. Save the model into a new folder.")
     for name, tensors in files.items():
-        save_file(tensors, folder / name, metadata={"format": "pt"})
+        try:
+            save_file(tensors, folder / name, metadata={"format": "pt"})
+        except SafetensorError as error:  # which is how it reports a full disk
+            raise OSError(str(error).rpartition("I/O error: ")[2]) from error
     (folder / CARD_FILE).write_text(text, encoding="utf-8")  # last, so that half a folder is no model folder
     for name, tensors in files.items():  # safetensors makes them private, whatever the umask
         secret = name == GUARDS_FILE and any(tensor.endswith(".state.key") for tensor in tensors)

@@ -46,4 +46,4 @@ class CheckupReport(Report):
         return [*lines, ""]
 
     def writers(self) -> Writers:
-        return {part: report.save if (report := getattr(self, part)) else None for part in PARTS}
+        return {part: report.write_into if (report := getattr(self, part)) else None for part in PARTS}

@@ -2,16 +2,16 @@
 
 import json
 import os
-import tempfile
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, ClassVar, Self
 from warnings import warn
 
-from stockade.core.errors import InputError, StockadeWarning, require
+from stockade.core.errors import DiskError, StockadeWarning, require
 from stockade.core.ranks import current_ranks
+from stockade.reports.staging import recover, staged
 
 FORMAT = 1
 Writers = dict[str, Callable[[Path], object] | None]  # None: this run has no such file, so an older one must go
@@ -63,6 +63,10 @@ class Report:
         nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
         require(nearest.is_dir(), f"{nearest} is a file, and --out needs a folder. Choose another.")
         require(os.access(nearest, os.W_OK), f"{nearest} cannot be written to. Choose another --out.")
+        try:
+            recover(folder)
+        except OSError as error:
+            raise DiskError(f"An unfinished save in {folder} could not be cleared up: {error}.") from error
         taken = [name for name in ("report.json", "report.html", *cls.outputs) if os.path.lexists(folder / name)]
         require(force or not taken, f"{folder} already holds {', '.join(taken)}. Choose another --out, or add --force.")
         folders = [name for name in taken if (folder / name).is_dir()]
@@ -90,35 +94,22 @@ class Report:
     def _write(self, out: str | Path, force: bool) -> Path:
         self.check_destination(out, force)
         folder = Path(out).expanduser()
-        text = json.dumps(self.to_dict(), indent=2, allow_nan=False, default=lambda number: number.item()) + "\n"
-        writers: Writers = {
-            **self.writers(),
-            "report.html": lambda path: path.write_text(self.to_html(), encoding="utf-8", errors="replace"),
-            "report.json": lambda path: path.write_text(text, encoding="utf-8"),
-        }
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as staging:
-                for name, write in writers.items():
-                    if write is not None:
-                        write(Path(staging, name))
-                _swap_in(Path(staging), folder, writers)
+            with staged(folder, (*self.writers(), "report.html", "report.json")) as new:
+                self.write_into(new)
         except OSError as error:
-            raise InputError(f"The result could not be saved in {folder}: {error.strerror or error}.") from error
+            raise DiskError(
+                f"The result could not be saved in {folder}: {error.strerror or error}. "
+                "Put that right, or choose another --out."
+            ) from error
         return folder
 
-
-def _swap_in(staging: Path, folder: Path, names: Collection[str]) -> None:
-    """report.json leaves first and arrives last, so a folder that has one holds a whole result."""
-    moves = [(folder / name, staging / f"old-{name}") for name in reversed(list(names))]
-    moves += [(staging / name, folder / name) for name in names]
-    done = []
-    try:
-        for source, destination in moves:
-            if os.path.lexists(source):
-                source.rename(destination)
-                done.append((source, destination))
-    except BaseException:
-        for source, destination in reversed(done):
-            destination.rename(source)
-        raise
+    def write_into(self, folder: Path) -> None:
+        """Without the precautions of `save`, for a report that is part of another."""
+        folder.mkdir(exist_ok=True)
+        for name, write in self.writers().items():
+            if write is not None:
+                write(folder / name)
+        (folder / "report.html").write_text(self.to_html(), encoding="utf-8", errors="replace")
+        text = json.dumps(self.to_dict(), indent=2, allow_nan=False, default=lambda number: number.item())
+        (folder / "report.json").write_text(text + "\n", encoding="utf-8")

@@ -69,4 +69,4 @@ class DemoReport(Report):
         return ["", f"Then the hardened model had a checkup. {self.checkup.finding}", *self.checkup.lines()]
 
     def writers(self) -> Writers:
-        return self.hardening.writers() | {"checkup": self.checkup.save}
+        return self.hardening.writers() | {"checkup": self.checkup.write_into}

@@ -3,13 +3,14 @@
 import io
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from stockade.core.errors import InputError, first_line, require
+from stockade.core.errors import DiskError, InputError, first_line, require
 from stockade.core.ranks import Ranks
 
 FORMAT = 1
@@ -82,7 +83,9 @@ class Store:
                 os.fsync(file.fileno())
             partial.replace(path)
         except OSError as error:
-            raise InputError(
+            with suppress(OSError):
+                partial.unlink()
+            raise DiskError(
                 f"A checkpoint could not be saved in {path.parent}: {error.strerror or error}. "
                 "Any earlier one is intact; put that right, and add --resume."
             ) from error
