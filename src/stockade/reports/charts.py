@@ -3,11 +3,13 @@
 import base64
 import io
 import math
+import warnings
 from typing import Any
 
 import torch
 
 from stockade.core.numbers import format_eps
+from stockade.core.text import printable
 
 _COLOURS = ("#1f5fa8", "#b3402a")
 
@@ -27,8 +29,16 @@ def _axes(across: str, up: str) -> Any:
 
 
 def _svg(axes: Any) -> str:
+    from matplotlib import rc_context
+
     content = io.BytesIO()
-    axes.figure.savefig(content, format="svg", metadata={"Date": None, "Creator": None})
+    for legend in axes.figure.legends:
+        for text in legend.get_texts():
+            text.set(text=printable(text.get_text()), parse_math=False)
+    # The browser draws the text, since Matplotlib's own font lacks many scripts.
+    with rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        axes.figure.savefig(content, format="svg", metadata={"Date": None, "Creator": None})
     return data_uri("svg+xml", content)
 
 
@@ -112,7 +122,7 @@ def comparison_chart(rows: list[dict[str, Any]]) -> str:
         accuracy.plot(
             [100 * row[f"{kind}_accuracy"] for row in rows], places, mark, color=colour, label=label, clip_on=False
         )
-    accuracy.set_yticks(places, [row["name"][:40] for row in rows], parse_math=False)
+    accuracy.set_yticks(places, [printable(row["name"])[:40] for row in rows], parse_math=False)
     accuracy.set(xlabel="Accuracy (%)", xlim=(0, 100), ylim=(-0.7, len(rows) - 0.3))
     cost.barh(places, [row["seconds"] for row in rows], color="#b9d0ea")
     cost.set(xlabel="Seconds of training")

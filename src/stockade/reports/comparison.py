@@ -1,15 +1,18 @@
 """The report of `compare`."""
 
+import re
 from dataclasses import dataclass
 from statistics import mean
 from typing import Any, ClassVar, Self
 
 from stockade.core.statistics import wilson_interval
+from stockade.core.text import printable
 from stockade.core.threats import Threat
 from stockade.reports.report import Report
 from stockade.reports.robustness import percent, power
 
 _MASKING = 0.08  # PGD overstates a sound defence too, but by less
+_MARKUP = re.compile(r"[\\`*\[<|~$&]|(?<![^\W_])_|_(?![^\W_])")  # an underscore inside a word is no markup
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
@@ -93,5 +96,5 @@ class ComparisonReport(Report):
 
 
 def markdown(cells: list[list[str]]) -> str:
-    header, *rows = ([cell.replace("|", r"\|") for cell in row] for row in cells)
+    header, *rows = ([_MARKUP.sub(r"\\\g<0>", printable(cell)) for cell in row] for row in cells)
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
