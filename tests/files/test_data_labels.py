@@ -80,6 +80,45 @@ def test_a_class_file_overrides_the_card(tmp_path):
         read([0], classes=file)
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        'cat\n"dog, wild"\n',
+        '"cat",\r\n"dog, wild",\r\n,\r\n',
+        "cat;\ndog, wild;",
+        '0,cat\n1,"dog, wild"',
+        "0: cat\n1: dog, wild",
+    ],
+)
+def test_a_class_file_from_a_spreadsheet(tmp_path, text):
+    (tmp_path / "classes.csv").write_bytes(text.encode())
+    assert read([0, 1], classes=tmp_path / "classes.csv").class_names == ("cat", "dog, wild")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("Class name\ncat\ndog", "heading"),
+        ("id;label\n0;cat\n1;dog", "heading"),
+        ("1,dog\n0,cat", "line 1 has the number 1"),
+    ],
+)
+def test_a_class_file_never_shifts_the_names(tmp_path, text, message):
+    (tmp_path / "classes.csv").write_text(text)
+    with pytest.raises(InputError, match=message):
+        read([0, 1], classes=tmp_path / "classes.csv")
+
+
+def test_a_title_among_the_classes_is_noted_where_no_model_counts_them():
+    assert "a title" in read([0, 1], classes=["Pets 2024", "cat", "dog"]).notes[-1]
+    assert not read([0, 1], classes=["cat", "dog"]).notes
+
+
+def test_the_stray_cell_among_indices_is_blamed():
+    with pytest.raises(InputError, match="'N/A'"):
+        read(["0", "N/A", "1"], ("cat", "dog"))
+
+
 def with_names(folder, own, known, labels=(0, 1)):
     np.savez(folder / "a.npz", images=np.zeros((len(labels), 2, 2), np.uint8), labels=labels, class_names=own)
     return read_images(folder / "a.npz", card=Card(class_names=known))

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+import zipfile
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from stockade.core.errors import InputError, first_line, require
+
+MAX_BYTES = 2**35  # of a weights file, unpacked
 
 # What DataParallel, Opacus and torch.compile put into the names of the network that they wrap.
 _WRAPPERS = ("module", "_module", "_orig_mod")
@@ -122,7 +125,15 @@ def read_checkpoint(name: str | Path) -> Checkpoint:
         if (full := f"{outer}.{plain}".lstrip(".")).startswith(f"{key}.")
     }
     require(chosen, f"{file} has no weights under {key!r}. It has them under: {', '.join(found) or 'no key'}.")
+    _check_size(sum(value.numel() * value.itemsize for value in chosen.values()), path)  # views can repeat a few bytes
     return Checkpoint.of(chosen, f"{path}:{key}" if key else str(path))
+
+
+def _check_size(size: int, path: Path) -> None:
+    require(
+        size <= MAX_BYTES,
+        f"{path} unpacks to {size / 2**30:,.0f} GiB; the limit is {MAX_BYTES >> 30}. Save the model's weights alone.",
+    )
 
 
 class _Ignored:
@@ -152,9 +163,13 @@ def _read(path: Path) -> Any:
             not start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<"),
             f"{path} is an HTML page, not weights. Download them again, from the link to the raw file.",
         )
+    _check_size(path.stat().st_size, path)
     try:
         if is_safetensors:
             return load_file(path)
+        if start.startswith(b"PK"):
+            with zipfile.ZipFile(path) as archive:
+                _check_size(sum(member.file_size for member in archive.infolist()), path)
         ignored: list[Any] = [(_Ignored, name) for name in _BOOKKEEPING]
         with (
             path.open("rb") as file,
@@ -162,6 +177,8 @@ def _read(path: Path) -> Any:
             warnings.catch_warnings(action="ignore"),
         ):
             return torch.load(file, map_location="cpu", weights_only=True)
+    except InputError:
+        raise
     except Exception as error:  # a damaged file can raise almost anything
         raise InputError(f"{path} {_diagnose(error)}") from error
 

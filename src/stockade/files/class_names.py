@@ -9,6 +9,9 @@ from pathlib import Path
 from stockade.core.errors import InputError, import_extra, require
 from stockade.files.source import MAX_TABLE_BYTES
 
+_HEADING = re.compile(r"(?:(?:id|index|names?|labels?|class(?:es)?|category|categories)[\W_]*){1,4}|sep=.?", re.I)
+_QUOTED = re.compile(r'"(?:[^"]|"")*"')
+
 
 def read_text(path: Path) -> str:
     try:
@@ -22,14 +25,32 @@ def read_text(path: Path) -> str:
 
 def read_classes(classes: str | Path | Sequence[str]) -> tuple[str, ...]:
     """Names by class index, from a sequence or from a file with one name a line."""
-    is_file = isinstance(classes, str | Path)
-    lines = read_text(Path(classes).expanduser()).rstrip().split("\n") if isinstance(classes, str | Path) else classes
-    names = tuple(str(line).strip() for line in lines)
-    where = f"{classes}, line" if is_file else "classes, entry"
+    if isinstance(classes, str | Path):
+        names, where = _file_names(Path(classes).expanduser()), f"{classes}, line"
+    else:
+        names, where = tuple(str(name).strip() for name in classes), "classes, entry"
     require(names, "classes is empty. List the model's class names in order.")
     if "" in names:  # skipping it might shift every later class
         raise InputError(f"{where} {names.index('') + 1} is empty. Give one name for each class, in the model's order.")
     return names
+
+
+def _file_names(path: Path) -> tuple[str, ...]:
+    """A spreadsheet pads lines with separators, quotes those with a comma, and often has a column of indices."""
+    lines = [line.strip().rstrip(",;") for line in read_text(path).rstrip(",; \t\n").split("\n")]
+    require(
+        not _HEADING.fullmatch(lines[0]),
+        f"{path} begins with the heading {lines[0]!r}. Remove it or, if it is the first class, put it in quotes.",
+    )
+    numbered = [match for line in lines if (match := re.fullmatch(r"([0-9]{1,9}) *[,;:\t]\s*([^\d\s].*)", line))]
+    if len(numbered) == len(lines):
+        for index, match in enumerate(numbered):
+            require(
+                int(match[1]) == index,
+                f"{path}, line {index + 1} has the number {match[1]}. List the classes in order, counting from 0.",
+            )
+        lines = [match[2] for match in numbered]
+    return tuple(line[1:-1].replace('""', '"').strip() if _QUOTED.fullmatch(line) else line for line in lines)
 
 
 def composed(name: str) -> str:

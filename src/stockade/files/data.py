@@ -22,12 +22,12 @@ from stockade.files.datasets import DatasetReader, seeded_globals
 from stockade.files.decoding import decode_all
 from stockade.files.image_folder import list_files, open_folder
 from stockade.files.label_table import open_table
-from stockade.files.labels import Assignment, Classes, assign, check_class_count, parse_labels
+from stockade.files.labels import Assignment, Classes, assign, check_class_count, note_on_unused, parse_labels
 from stockade.files.npz import open_npz
 from stockade.files.parquet import open_parquet
 from stockade.files.pixels import check_size
 from stockade.files.sampling import Sample
-from stockade.files.source import Array, Labels, Source
+from stockade.files.source import Array, Labels, Source, check_count
 
 
 class _Request(NamedTuple):
@@ -118,11 +118,13 @@ def _read_arrays(pixels: Tensor | Array, values: Any, request: _Request) -> Imag
 def _read_source(source: Source, request: _Request, ready: Tensor | None = None) -> Images:
     """`ready` is all the pixels, where they need no decoding."""
     require(source.total, "The data holds no images.")
+    check_count(source.total, "The data")
     assignment = assign(source.labels, request.classes)
     chosen = request.sample.of(source.total)
     indices = chosen.tolist()
     if ready is None:
-        store, changes = decode_all(source.jobs(indices), len(chosen), request.channels, request.framing)
+        jobs = source.jobs(indices)
+        store, changes = decode_all(jobs, len(chosen), request.channels, request.framing, exact=True)
         rows = torch.arange(len(chosen))
     else:
         store, changes, rows = ready, (), chosen
@@ -150,9 +152,10 @@ def _labelled(images: Images, labels: Labels | None, assignment: Assignment, kep
     """`kept` says which of the labels are those of `images`."""
     count = None if request.count_classes is None else request.count_classes(images.shape)
     check_class_count(labels, assignment, request.classes, count)
+    unused = note_on_unused(assignment) if count is None and request.classes.from_user else ()
     return replace(
         images,
         labels=None if labels is None else torch.from_numpy(assignment.indices)[kept],
         class_names=assignment.names,
-        notes=images.notes + assignment.notes,
+        notes=images.notes + assignment.notes + unused,
     )

@@ -2,6 +2,7 @@
 
 import math
 import os
+import shutil
 import tempfile
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -11,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stockade.core.errors import InputError, require
+from stockade.core.errors import DiskError, InputError, require
 from stockade.core.model import Framing
 from stockade.core.progress import progress
 from stockade.core.spool import Spool
@@ -23,12 +24,14 @@ THREADS = min(4, os.cpu_count() or 1)
 
 
 def decode_all(
-    jobs: Iterable[Job], total: float, channels: int | None, framing: Framing | None
+    jobs: Iterable[Job], total: float, channels: int | None, framing: Framing | None, *, exact: bool = False
 ) -> tuple[Tensor | Spool, tuple[str, ...]]:
-    """The NCHW pixels of all jobs in order, and notes on what was changed."""
+    """The NCHW pixels of all jobs in order, and notes on what was changed. `total` is a guess unless `exact`."""
     gathered = _Gathered()
     with progress("Reading images", total) as report, ThreadPoolExecutor(THREADS) as pool:
         for batch in _in_order(pool.submit(lambda job: conform(job(), channels, framing), job) for job in jobs):
+            if exact and gathered.spool is None:
+                _check_room(total * math.prod(batch.pixels.shape[1:]) * batch.pixels.itemsize)
             report(gathered.add(batch))
     spool = gathered.spool
     if spool is None:
@@ -36,6 +39,16 @@ def decode_all(
     notes = tuple(f"{change}; for example {name}." for change, name in gathered.changes.items())
     is_small = math.prod(spool.shape) * spool.dtype.itemsize <= MAX_RESIDENT_BYTES
     return spool[torch.arange(len(spool))] if is_small else spool, notes
+
+
+def _check_room(size: float) -> None:
+    """Filling the disk would take long, and harm other programs."""
+    folder = tempfile.gettempdir()
+    if size > (free := shutil.disk_usage(folder).free):
+        raise DiskError(
+            f"The decoded images need {size / 2**20:,.0f} MiB, and {folder} has {free / 2**20:,.0f} MiB free. "
+            "Set TMPDIR to a larger disk, or use --limit or a smaller --size."
+        )
 
 
 def _in_order(futures: Iterator[Future[Batch]]) -> Iterator[Batch]:
@@ -87,10 +100,4 @@ class _Gathered:
         for change in batch.changes:
             self.changes.setdefault(change, batch.name)
         pixels = torch.from_numpy(batch.pixels.transpose(0, 3, 1, 2).copy())
-        try:
-            spool.extend(pixels if pixels.dtype == spool.dtype else pixels / 255)
-        except OSError as error:
-            raise InputError(
-                f"The decoded images could not be kept in {tempfile.gettempdir()} ({error.strerror}). "
-                "Set TMPDIR to a larger disk, or use --limit."
-            ) from error
+        spool.extend(pixels if pixels.dtype == spool.dtype else pixels / 255)

@@ -54,6 +54,7 @@ def open_table(path: Path) -> Source:
             len(row.cells) <= width,
             f"{where} has {len(row.cells)} cells, not {width}. Put quotes around a name that contains {delimiter!r}.",
         )
+        require(row.cell(path_column), f"{where} has no path. Fill it in, or remove the line.")
         file = _find(path, row.cell(path_column))
         if file is None:
             raise InputError(f"{where}: there is no file {row.cell(path_column)!r}. Paths start at the CSV's folder.")

@@ -11,7 +11,7 @@ from stockade.files.arrays import as_array
 from stockade.files.class_names import composed, folded, match_names
 from stockade.files.source import Array, Labels, some
 
-_LIST_THEM = "List the model's classes in order, one name a line, and pass that file as --classes."
+_LIST_THEM = "List the model's classes in order, one name a line and no title, and pass that file as --classes."
 
 
 class Classes(NamedTuple):
@@ -81,6 +81,15 @@ def check_class_count(labels: Labels | None, assignment: Assignment, classes: Cl
         _refuse(assignment.indices >= count, labels.values, labels.place, problem)
 
 
+def note_on_unused(assignment: Assignment) -> tuple[str, ...]:
+    """With no model to count the classes, a title in the class file would shift every name unnoticed."""
+    used = set(np.unique(assignment.indices).tolist())
+    unused = [name for index, name in enumerate(assignment.names or ()) if index not in used]
+    if not (used and unused):
+        return ()
+    return (f"--classes lists {some(unused)}, which no image has. If its first line is a title, remove that.",)
+
+
 def _refuse(bad: Array, values: Array, place: Callable[[int], str], problem: str) -> None:
     if bad.any():
         at = int(bad.argmax())
@@ -140,7 +149,9 @@ def _by_name(labels: Labels, names: tuple[str, ...]) -> Assignment:
     distinct, firsts, positions = np.unique(labels.values, return_index=True, return_inverse=True)
     matches = match_names(distinct.tolist(), names)
     inexact = []
-    for label, first, match in zip(distinct.tolist(), firsts.tolist(), matches, strict=True):
+    found = zip(distinct.tolist(), firsts.tolist(), matches, strict=True)
+    # Numbers last: among class indices, the fault is the one cell that says N/A.
+    for label, first, match in sorted(found, key=lambda one: _integer(one[0]) is not None):
         subject = f"The label {label[:60]!r} ({labels.place(first)})"
         require(match, f"{subject} is none of the model's classes: {some(names)}. Rename it, or pass --classes.")
         require(

@@ -14,9 +14,7 @@ import numpy as np
 from stockade.core.errors import InputError, first_line, require
 from stockade.files.arrays import Layout
 from stockade.files.labels import parse_labels
-from stockade.files.source import MAX_TABLE_BYTES, Array, Job, Source, some
-
-MAX_IMAGE_BYTES = 2**36  # of all images together, unpacked
+from stockade.files.source import MAX_ARCHIVE_BYTES, MAX_TABLE_BYTES, Array, Job, Source, check_unpacked, some
 
 
 def open_npz(path: Path, channels: int | None) -> Source:
@@ -24,7 +22,7 @@ def open_npz(path: Path, channels: int | None) -> Source:
         keys = [name.removesuffix(".npy") for name in archive.namelist()]
         require("images" in keys, f"{path} holds {some(keys)}. Save it with np.savez(file, images=..., labels=...).")
         with archive.open("images.npy") as file:
-            shape, _, _ = _header(file, f"'images' in {path}", MAX_IMAGE_BYTES)
+            shape, _, _ = _header(file, f"'images' in {path}", MAX_ARCHIVE_BYTES)
         layout = Layout.of(shape, channels, f"'images' in {path}", usually_first=False)
         values, names = (_whole(archive, key) if key in keys else None for key in ("labels", "class_names"))
 
@@ -32,7 +30,9 @@ def open_npz(path: Path, channels: int | None) -> Source:
         names is None or (names.ndim == 1 and names.dtype.kind in "USiu"),
         f"'class_names' in {path} must be a list of names, one for each class.",
     )
-    class_names = None if names is None else tuple(np.char.decode(names) if names.dtype.kind == "S" else names)
+    if names is not None and names.dtype.kind == "S":
+        names = np.char.decode(names, errors="replace")
+    class_names = None if names is None else tuple(names)
     labels = None if values is None else parse_labels(values, shape[0], class_names)
     unused = [key for key in keys if key not in ("images", "labels", "class_names")]
     notes = (f"{path.name} has no 'labels'; it also holds {some(unused)}.",) if unused and labels is None else ()
@@ -59,8 +59,7 @@ def _header(file: IO[bytes], name: str, max_bytes: int) -> tuple[tuple[int, ...]
         not dtype.hasobject,
         f"{name} holds pickled objects, which are never loaded. Save numbers or text, with all images of one size.",
     )
-    size = math.prod(shape) * dtype.itemsize
-    require(size <= max_bytes, f"{name} unpacks to {size / 2**30:.1f} GiB; the limit is {max_bytes >> 30}. Split it.")
+    check_unpacked(math.prod(shape) * dtype.itemsize, name, max_bytes)
     return shape, is_fortran, dtype
 
 
@@ -74,7 +73,7 @@ def _whole(archive: zipfile.ZipFile, key: str) -> Array:
 def _chunks(path: Path, step: int) -> Iterator[Array]:
     """All the images, since only at their end does the archive's checksum show damage."""
     with _archive(path) as archive, archive.open("images.npy") as file:
-        shape, is_fortran, dtype = _header(file, f"'images' in {path}", MAX_IMAGE_BYTES)
+        shape, is_fortran, dtype = _header(file, f"'images' in {path}", MAX_ARCHIVE_BYTES)
         whole = _whole(archive, "images") if is_fortran else None  # there, each image is spread over the whole file
         for start in range(0, shape[0], step):
             part = (min(step, shape[0] - start), *shape[1:])

@@ -11,7 +11,17 @@ from typing import Any, NamedTuple
 from stockade.core.errors import InputError, first_line, import_extra, require
 from stockade.files.labels import parse_labels
 from stockade.files.pictures import decode
-from stockade.files.source import IMAGE_COLUMNS, LABEL_COLUMNS, SPLITS, Job, Source, find_column, some
+from stockade.files.source import (
+    IMAGE_COLUMNS,
+    LABEL_COLUMNS,
+    SPLITS,
+    Job,
+    Source,
+    check_count,
+    check_unpacked,
+    find_column,
+    some,
+)
 
 
 class _Columns(NamedTuple):
@@ -32,6 +42,9 @@ def open_parquet(shards: list[Path]) -> Source:
                 f"{shard} and {shards[0]} differ in their columns or class names. Give the shards of one data set.",
             )
             total += file.metadata.num_rows
+            check_count(total, "The data")
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            check_unpacked(sum(group.total_byte_size for group in groups), shard)
             if columns.label is not None:
                 values += file.read([columns.label]).column(0).to_pylist()
             if f"{columns.image}.path" in (column.path for column in file.schema):

@@ -11,6 +11,8 @@ from stockade.core.errors import require
 Array = NDArray[Any]
 
 MAX_TABLE_BYTES = 2**30  # of anything that is read whole: a CSV, or an array of labels
+MAX_ARCHIVE_BYTES = 2**36  # of an .npz or Parquet file, unpacked
+MAX_IMAGES = 20_000_000  # each has a label and an index in memory
 
 SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 # Names of columns and keys, as `plain` writes them. The first of each is the one to suggest.
@@ -48,6 +50,14 @@ class Source(NamedTuple):
     labels: Labels | None
     files: Sequence[str] | None = None
     notes: tuple[str, ...] = ()
+
+
+def check_count(count: int, name: object) -> None:
+    require(count <= MAX_IMAGES, f"{name} holds {count:,} images; the limit is {MAX_IMAGES:,}. Split it.")
+
+
+def check_unpacked(size: int, name: object, limit: int = MAX_ARCHIVE_BYTES) -> None:
+    require(size <= limit, f"{name} unpacks to {size / 2**30:.1f} GiB; the limit is {limit >> 30}. Split it.")
 
 
 def plain(heading: str) -> str:
