@@ -158,3 +158,10 @@ def test_the_black_box_audit_finds_a_model_that_memorises():
 def test_mistakes_are_named(options, message):
     with pytest.raises(stockade.InputError, match=message):
         stockade.leak(**{"model": memoriser(), "data": NOISE[:95], "test_data": NOISE[95:]} | options)
+
+
+def test_a_class_missing_from_the_test_images_is_a_reason_for_doubt():
+    members, others = NOISE[:95], NOISE[200:400]
+    assert not stockade.leak(memoriser(), members, test_data=others).warnings
+    lacking = stockade.leak(memoriser(), members, test_data=others[others.labels != 0])
+    assert "and 0 of" in lacking.warnings[0]

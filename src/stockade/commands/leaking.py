@@ -25,6 +25,7 @@ from stockade.commands.retraining import Retrainer, as_trained
 from stockade.core import catalogue
 from stockade.core.borrowing import choose_device, isolated
 from stockade.core.errors import require
+from stockade.core.images import Images
 from stockade.core.ranks import require_one_process
 from stockade.core.subject import count_outputs
 from stockade.privacy.guarantee import claim_of
@@ -77,6 +78,7 @@ def leak(
         require(not overlap, "Most of --test-data is in --data too. Give images that the model never saw.")
         notes += more
         require(min(len(members), len(others)) >= _FEWEST, f"leak needs {_FEWEST} members, and {_FEWEST} other images.")
+        doubts += _doubts_on_classes(members, others, classes)
 
         retrainer, seeds = Retrainer(opened, start, classes, device, notes), itertools.count(seed + 1)
         inquiry = Inquiry(
@@ -100,3 +102,21 @@ def leak(
     notes = [*opened.card.notes, *images.notes, *dict.fromkeys(notes)]
     report = LeakReport.of(found, claim, inquiry.delta, settings=settings, notes=notes)
     return replace(report, warnings=report.warnings + doubts).conclude(started, out, force)
+
+
+def _doubts_on_classes(members: Images, others: Images, classes: int) -> list[str]:
+    """Some classes are easier than others, so a test could tell the two sets apart by class alone."""
+    from scipy.stats import chi2_contingency
+
+    counts = torch.stack(
+        [one.labels.bincount(minlength=classes) for one in (members, others) if one.labels is not None]
+    )
+    gaps = (counts[0] / len(members) - counts[1] / len(others)).abs()
+    if gaps.sum() < 0.1 or chi2_contingency(counts[:, counts.any(0)].numpy()).pvalue > 1e-3:
+        return []
+    worst = int(gaps.argmax())
+    return [
+        f"The classes are not equally common in the two sets: {members.class_name(worst)} has {counts[0, worst]:,} of "
+        f"{len(members):,} members and {counts[1, worst]:,} of {len(others):,} other images. That can look like a "
+        "leak, or hide one. Give --test-data with the same mix of classes."
+    ]
