@@ -149,19 +149,26 @@ def python(code):
     return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
 
 
-def test_help_does_not_import_torch():
-    code = "import sys; from stockade.cli import main; main(['audit', '--help']); print('torch' in sys.modules)"
+def test_help_imports_nothing_heavy():
+    code = """
+import sys
+from stockade.cli import app, main
+for command in app:
+    main([command, "--help"])
+print(sys.modules.keys() & {"torch", "numpy", "scipy", "PIL", "jinja2", "matplotlib", "filelock"})
+"""
     output = python(code)
     assert "--min-robust" in output
-    assert output.endswith("False\n")
+    assert output.endswith("set()\n")
 
 
 def test_an_audit_needs_no_network_and_no_extra(exact):
     code = f"""
 import socket, sys
 socket.socket.connect = None
-sys.modules.update(timm=None, transformers=None, pyarrow=None, scipy=None)
+sys.modules.update(timm=None, transformers=None, pyarrow=None, scipy=None, opacus=None, flwr=None, fastapi=None)
 from stockade.cli import main
+assert main(["methods"]) == 0
 print(main("audit {INPUTS} --eps 5/255 --out out".split()))
 print(main("audit --model timm/resnet18 --data test.npz --eps 0.1".split()))
 """

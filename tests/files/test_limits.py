@@ -32,8 +32,9 @@ def test_too_many_parquet_rows_are_refused(tmp_path, monkeypatch):
 
 def test_images_that_would_fill_the_disk_are_refused_at_the_first(tmp_path, monkeypatch):
     np.savez(tmp_path / "data.npz", images=np.zeros((100, 8, 8, 3), np.uint8))
+    monkeypatch.setattr("stockade.files.decoding.MAX_RESIDENT_BYTES", 0)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=99 * 8 * 8 * 3))
-    with pytest.raises(InputError, match="TMPDIR"):
+    with pytest.raises(InputError, match="MiB free"):
         read_images(tmp_path / "data.npz")
     assert len(read_images(tmp_path / "data.npz", limit=99)) == 99
 

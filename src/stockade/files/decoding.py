@@ -44,7 +44,7 @@ def decode_all(
 def _check_room(size: float) -> None:
     """Filling the disk would take long, and harm other programs."""
     folder = tempfile.gettempdir()
-    if size > (free := shutil.disk_usage(folder).free):
+    if size > MAX_RESIDENT_BYTES and size > (free := shutil.disk_usage(folder).free):
         raise DiskError(
             f"The decoded images need {size / 2**20:,.0f} MiB, and {folder} has {free / 2**20:,.0f} MiB free. "
             "Set TMPDIR to a larger disk, or use --limit or a smaller --size."
