@@ -7,9 +7,9 @@ import pytest
 from stockade.reports.report import Report
 from stockade.reports.staging import recover, staged
 
-NAMES = ("model", "extra.npz", "report.json")
-EARLIER = {"model/weights": "old", "extra.npz": "old", "report.json": "old", "notes.txt": "mine"}
-LATER = {"model/weights": "new", "report.json": "new", "notes.txt": "mine"}
+NAMES = ("model", "report.html", "extra.npz", "report.json")
+EARLIER = {"model/weights": "old", "extra.npz": "old", "report.html": "old", "report.json": "old", "notes.txt": "mine"}
+LATER = {"model/weights": "new", "report.html": "new", "report.json": "new", "notes.txt": "mine"}
 
 
 def fill(folder, files):
@@ -42,12 +42,13 @@ def test_after_a_kill_at_any_moment_one_whole_result_comes_back(tmp_path, monkey
     for moment in moments:
         shown = {name: text for name, text in contents(moment).items() if "unfinished" not in name}
         assert "report.json" not in shown or shown in (EARLIER, LATER)
+        assert "report.html" not in shown or shown | {"report.json": shown["report.html"]} in (EARLIER, LATER)
         Report.check_destination(moment, force=True)
-    assert list(map(contents, moments)) == [EARLIER] * 7 + [LATER] * 5
+    assert list(map(contents, moments)) == [EARLIER] * 9 + [LATER] * 7
     assert not list(tmp_path.glob("*/*unfinished*"))
 
 
-@pytest.mark.parametrize("renames", range(6))
+@pytest.mark.parametrize("renames", range(8))
 @pytest.mark.parametrize("done", [False, True])
 def test_ctrl_c_leaves_one_whole_result(tmp_path, monkeypatch, renames, done):
     rename, count = Path.rename, itertools.count()
@@ -62,7 +63,7 @@ def test_ctrl_c_leaves_one_whole_result(tmp_path, monkeypatch, renames, done):
     monkeypatch.setattr(Path, "rename", interrupted)
     with pytest.raises(KeyboardInterrupt):
         save(fill(tmp_path, EARLIER))
-    assert contents(tmp_path) == (EARLIER if renames + done < 4 else LATER)
+    assert contents(tmp_path) == (EARLIER if renames + done < 5 else LATER)
     assert not list(tmp_path.glob("*unfinished*"))
 
 

@@ -13,7 +13,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-_SEAL = "report.json"  # leaves first and arrives last, so a folder that has one holds a whole result
+# The reports leave first and arrive last, so a folder that shows one holds all that it describes.
+_ORDER = {"report.html": 1, "report.json": 2}
 _PREFIX = "stockade-unfinished-"  # not hidden, since after a kill it may hold the earlier result
 
 
@@ -27,7 +28,7 @@ def staged(folder: Path, names: Collection[str]) -> Iterator[Path]:
             (staging / "new").mkdir()
             yield staging / "new"
             (staging / "old").mkdir()
-            for name in sorted(names, key=lambda name: name != _SEAL):
+            for name in sorted(names, key=lambda name: -_ORDER.get(name, 0)):
                 if os.path.lexists(folder / name):
                     (folder / name).rename(staging / "old" / name)
             (staging / "old").rename(staging / "replaced")
@@ -49,7 +50,7 @@ def recover(folder: Path) -> None:
 def _move_in(staging: Path) -> None:
     whole = staging / ("new" if (staging / "replaced").exists() else "old")
     if _is_real_folder(whole):
-        for path in sorted(whole.iterdir(), key=lambda path: path.name == _SEAL):
+        for path in sorted(whole.iterdir(), key=lambda path: _ORDER.get(path.name, 0)):
             path.rename(staging.parent / path.name)
 
 
