@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test bench-setup
+.PHONY: demo test test-slow docs bench-setup
 
 demo: .venv/base.installed
 	$(BIN)/stockade demo --out runs/demo --force
@@ -12,6 +12,12 @@ test: .venv/dev.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile
+
+test-slow: .venv/dev.installed
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m slow
+
+docs: .venv/base.installed
+	$(BIN)/stockade methods --markdown > docs/methods.md
 
 bench-setup: .venv/bench.installed
 

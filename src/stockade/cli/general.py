@@ -100,18 +100,25 @@ def demo(*, run: RunOptions | None = None) -> int:
 
 
 @app.command(sort_key=7)
-def methods(*, role: str | None = None, json: bool = False) -> None:
+def methods(*, role: str | None = None, json: bool = False, markdown: bool = False) -> None:
     """What methods are there?
 
     Args:
         role: List only this role.
         json: Print JSON, with each method's whole description.
+        markdown: Print the manual's method reference.
     """
+    require(not (json and markdown), "Give --json or --markdown, not both.")
+    if markdown:
+        from stockade.commands.listing import methods_as_markdown
+
+        print(methods_as_markdown(role))
+        return
     entries = stockade.methods(role)
     if json:
         print(json_module.dumps(entries, indent=2))
         return
     for entry in entries:
-        print(f"{entry['id']:<30}{entry['role']:<16}{entry['summary']}")
+        print(f"{entry['id']:<30}{entry['role']:<20}{entry['summary']}")
         if entry["options"]:
-            print(f"{'':<46}{', '.join(f'{name}={value}' for name, value in entry['options'].items())}")
+            print(f"{'':<50}{', '.join(f'{name}={value}' for name, value in entry['options'].items())}")
