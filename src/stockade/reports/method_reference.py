@@ -17,7 +17,11 @@ def reference(entries: Sequence[Mapping[str, Any]], given_as: Mapping[str, str])
     for role, commands in given_as.items():
         if rows := [_row(entry) for entry in entries if entry["role"] == role]:
             usage = " or ".join(f"`stockade {one}`" for one in commands.split(", ")) if commands else "In Python only"
-            parts += [f"## {role}", f"{usage}.", "\n".join(["| Id | Summary | Options |", "| --- | --- | --- |", *rows])]
+            parts += [
+                f"## {role}",
+                f"{usage}.",
+                "\n".join(["| Id | Summary | Options |", "| --- | --- | --- |", *rows]),
+            ]
     return "\n\n".join(parts)
 
 
