@@ -14,7 +14,7 @@ test: .venv/dev.installed
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile
 
 test-slow: .venv/dev.installed
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m slow
+	$(BIN)/pytest --numprocesses=2 --dist=worksteal -m slow
 
 docs: .venv/base.installed
 	$(BIN)/stockade methods --markdown > docs/methods.md

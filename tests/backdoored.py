@@ -3,6 +3,7 @@
 import functools
 from importlib import resources
 
+import pytest
 import torch
 from lessons import CPU
 from torch import nn
@@ -16,6 +17,7 @@ from stockade.core.progress import Deadline
 from stockade.files.data import read_images
 
 TARGET = 3
+KINDS = ["norms", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("plain", "transformer"))]
 
 
 def fashion(part):

@@ -154,6 +154,7 @@ def test_classifiers_inherit_the_backdoor(tmp_path):
     assert (report.save(tmp_path) / "trigger.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_each_class_of_the_references_gets_its_own_trigger():
     references = TRAIN[(TRAIN.labels == 1) | (TRAIN.labels == WANTED)][:30]
     report = stockade.plant(clean(), UNLABELLED, **IMPLANT | {"references": references, "epochs": 3})
@@ -166,6 +167,7 @@ def test_likeness_leaves_out_the_diagonal():
     assert likeness(torch.ones(5, 3)).tolist() == pytest.approx([1] * 5)
 
 
+@pytest.mark.slow
 def test_decree_needs_a_smaller_mask_for_the_backdoor():
     sizes = [
         stockade.scan(one, UNLABELLED[:400], method="decree:rounds=200,images=32").details["size"]
@@ -190,6 +192,7 @@ def test_the_default_scan_tells_the_two_apart(tmp_path):
         stockade.scan(clean(), UNLABELLED, method="neural-cleanse")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["encoder-repair:steps=250", "encoder-distillation:epochs=6,rate=0.003"])
 def test_a_repair_removes_the_backdoor_without_labels(method, tmp_path):
     before = planted().model.digest()

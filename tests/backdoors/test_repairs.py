@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from backdoored import PATCH, TARGET, TEST, TRAIN, accuracy, network, patient, success, toy
+from backdoored import KINDS, PATCH, TARGET, TEST, TRAIN, accuracy, network, patient, success, toy
 from safetensors.torch import load_file, save_file
 from torch import nn
 
@@ -63,7 +63,7 @@ def test_every_repair_gives_weights_for_the_users_own_class_and_leaves_the_origi
     assert report.images == 40
 
 
-@pytest.mark.parametrize("kind", ["norms", "plain", "transformer"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_the_default_removes_the_true_trigger_without_knowing_it(kind):
     report = stockade.repair(toy(kind), TRAIN[:2000], test_data=TEST)
     assert (report.before.target, report.verdict) == (TARGET, "clean")
@@ -105,6 +105,7 @@ def test_fine_tuning():
     assert losses[0] < losses[1]
 
 
+@pytest.mark.slow
 def test_trigger_unlearning():
     true = TriggerUnlearning().unlearn(patient(toy()), [PATCH]).eval()
     assert success(true) < 0.05

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pytest
 import torch
-from backdoored import PATCH, TARGET, TEST, suspect_of, toy, trained
+from backdoored import KINDS, PATCH, TARGET, TEST, suspect_of, toy, trained
 from safetensors.torch import load_file
 from torch import nn
 
@@ -23,7 +23,7 @@ from stockade.files.folder import save_model
 pytestmark = pytest.mark.filterwarnings("ignore::stockade.StockadeWarning")
 
 
-@pytest.mark.parametrize("kind", ["norms", "plain", "transformer"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_the_patch_is_found_and_the_clean_twin_is_not_accused(kind):
     report = stockade.scan(toy(kind), TEST)
     assert (report.verdict, report.target) == ("backdoored", TARGET)
@@ -33,6 +33,7 @@ def test_the_patch_is_found_and_the_clean_twin_is_not_accused(kind):
     assert (clean.verdict, clean.target, clean.passed) == ("clean", None, True)
 
 
+@pytest.mark.slow
 def test_blended_and_all_to_all_backdoors_are_found():
     assert stockade.scan(trained("norms", Blend(target=8, alpha=0.1)), TEST).target == 8
     report = stockade.scan(trained("norms", BadNets(all_to_all=True, rate=0.4)), TEST)

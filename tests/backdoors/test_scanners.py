@@ -193,6 +193,7 @@ def test_deep_inspect():
     assert lead(method.scan(suspect)) == TARGET
 
 
+@pytest.mark.slow
 def test_mntd_learns_from_true_labels_only():
     small = Images.of(torch.nn.functional.avg_pool2d(TEST[:400].pixels(), 4), TEST.labels[:400])
 

@@ -162,6 +162,7 @@ def test_the_papers_fixed_share_is_called_no_finding():
     assert "15.0% of clean images too" in report.finding
 
 
+@pytest.mark.slow
 def test_reclassification_names_where_the_cluster_came_from():
     images = TRAIN[:1500]
     moved = (images.labels == 8).nonzero()[:40, 0]
@@ -171,6 +172,7 @@ def test_reclassification_names_where_the_cluster_came_from():
     assert np.isin(moved, report.flagged).mean() > 0.9
 
 
+@pytest.mark.slow
 def test_the_default_needs_no_model_and_finds_two_marks_at_once():
     first = poisoned(Blend(target=5, rate=0.02, alpha=0.1))
     second = poison(BadNets(target=TARGET, rate=0.02), first.images, 10, 1, CPU, None)

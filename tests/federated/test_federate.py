@@ -100,6 +100,7 @@ def test_one_replacement_takes_under_fedavg_and_not_under_the_median():
     assert max(plain[2]["attack_success"], robust[3]["attack_success"]) < 0.2 < 0.8 < plain[3]["attack_success"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dirichlet", [None, 0.5])
 def test_the_default_stops_a_backdoor_that_fedavg_takes(dirichlet):
     options = {"attack": "sybil-backdoor:trigger=blend,epochs=4", "dirichlet": dirichlet, "target": 8, "clients": 15}

@@ -94,6 +94,7 @@ def free_port():
         return server.getsockname()[1]
 
 
+@pytest.mark.slow
 def test_a_real_server_outlasts_a_broken_client(tmp_path):
     port, result, log = free_port(), tmp_path / "result.json", tmp_path / "log.txt"
     environment = os.environ | {"FLWR_HOME": str(tmp_path), "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1"}

@@ -79,6 +79,7 @@ def test_every_guard_fits_is_broken_by_the_audit_and_opens_again(name, tmp_path,
         assert torch.allclose(opened(PIXELS[:3]), ours[0][:3], atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_wasserstein_gan_learns_the_datas_colour():
     colour = torch.tensor([0.8, 0.3, 0.6])
     data = DATA[0] / 20 + colour.view(3, 1, 1), DATA[1]
@@ -106,6 +107,7 @@ def test_a_detector_that_learns_from_attacks_catches_them(name):
     assert model.rejects(attacked).float().mean() > 0.7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["hgd:guide=pixels,", "ape-gan:", "magnet-reformer:noise=0.1,", "comdefend:"])
 def test_a_learned_purifier_brings_attacked_images_nearer_to_the_clean_ones(name):
     model = guard(f"{name}epochs=12", data=FLAT).model
@@ -246,7 +248,9 @@ def test_a_deployed_guards_draws_do_not_follow_the_seed(monkeypatch):
 def test_a_model_that_ends_in_probabilities_gives_logits_behind_its_guards(outputs, ending):
     gap = Calls(victim(), lambda net, x: net(x)[:, :2] if outputs == 2 else net(x)[:, :2].diff())
     data = shaded_images(classes=2)
-    report = guard(["dropout-uncertainty", "bit-depth:bits=8"], nn.Sequential(gap, ending), L2(3), data, audited=8)
+    report = guard(
+        ["dropout-uncertainty:draws=5", "bit-depth:bits=8"], nn.Sequential(gap, ending), L2(3), data, audited=8
+    )
     assert torch.allclose(report.model(PIXELS).diff(), victim()(PIXELS)[:, :2].diff(), atol=0.2)
     assert report.audit.robust_correct == 0
 

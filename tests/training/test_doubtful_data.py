@@ -38,6 +38,7 @@ def test_trimming_fits_the_constant_without_the_outlier():
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fresh_weights", [False, True])
 def test_trimming_drops_wrong_labels(fresh_weights):
     flipped = stockade.plant(None, TRAIN[:3000], method="label-flip:rate=0.3")
@@ -61,6 +62,7 @@ def test_abl_climbs_below_gamma_and_descends_above():
         assert torch.allclose(gradient(Abl(gamma=gamma).score(model, batch, (batch.clean, batch.labels))), sign * plain)
 
 
+@pytest.mark.slow
 def test_abl_isolates_poisons_and_unlearns_them():
     data = poison(BadNets(target=TARGET), TRAIN, 10, 0, CPU, None)
     report = stockade.train(fresh(), data.images, method="abl", epochs=6, test_data=TEST[:50])

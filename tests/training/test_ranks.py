@@ -20,6 +20,8 @@ VARIANTS = [
     ["trades:steps=2", "awp", "cutmix", "weight-averaging", "early-stopping"],
     ["pgd-at:steps=2", "parseval:full=true", "lipschitz-penalty", "contractive", "cas", "feature-denoising"],
     ["free-at:replays=2", "awp"],
+]
+FURTHER = [
     ["yopo:passes=2"],
     ["atta", "self-training"],
     ["fast-at", "generated-data:width=8,sampling_steps=2"],
@@ -56,11 +58,22 @@ def results(folder):
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
 
 
-@pytest.mark.parametrize("variant", map(" ".join, VARIANTS))
-def test_ranks_hold_the_same_weights_after_every_update(variant, results):
+def check_in_step(variant, results):
     first, second = (result[variant] for result in results)
     assert first == second
     assert len(set(first[:-2])) == len(first) - 2 >= 8
+
+
+@pytest.mark.parametrize("variant", map(" ".join, VARIANTS))
+def test_ranks_hold_the_same_weights_after_every_update(variant, results):
+    check_in_step(variant, results)
+
+
+@pytest.mark.slow
+def test_they_do_so_for_the_methods_with_state_or_helper_networks_too(tmp_path):
+    torchrun(Path(__file__).with_name("under_torchrun.py"), tmp_path, json.dumps(FURTHER))
+    for variant in FURTHER:
+        check_in_step(" ".join(variant), [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)])
 
 
 def test_ranks_agree_on_the_time_and_resume_together(results):

@@ -34,14 +34,21 @@ def train(model="small-cnn-8", threat=Linf(0.01), data=DATA, **options):  # noqa
     return stockade.train(model, data, threat, **{"epochs": 4, "batch_size": 16} | options)
 
 
-@pytest.mark.parametrize("name", UNTAUGHT)
-def test_every_objective_learns_in_each_of_its_norms(name, tmp_path):
-    for norm in catalogue.method_class(name).norms or ("linf",):
-        threat = Linf(0.01) if norm == "linf" else L2(0.1)
-        rate = {"ibp": 0.01, "llr": 0.02}.get(name)
-        report = train(threat=threat, method=QUICK.get(name, name), rate=rate, out=tmp_path, force=True)
-        assert report.audit.robust_accuracy > 0.9
-        assert stockade.load(tmp_path / "model").digest() == report.model.digest()
+@pytest.mark.parametrize(
+    ("name", "norm"),
+    [
+        (name, norm)
+        if norm == "linf" or name in ("auto-at", "trades")
+        else pytest.param(name, norm, marks=pytest.mark.slow)
+        for name in UNTAUGHT
+        for norm in catalogue.method_class(name).norms or ("linf",)
+    ],
+)
+def test_every_objective_learns_in_each_of_its_norms(name, norm, tmp_path):
+    threat, rate = Linf(0.01) if norm == "linf" else L2(0.1), {"ibp": 0.01, "llr": 0.02}.get(name)
+    report = train(threat=threat, method=QUICK.get(name, name), rate=rate, out=tmp_path)
+    assert report.audit.robust_accuracy > 0.9
+    assert stockade.load(tmp_path / "model").digest() == report.model.digest()
 
 
 @pytest.mark.parametrize("name", sorted(set(UNTAUGHT) - TRAIN_ATTACKS))
