@@ -1,4 +1,4 @@
-"""Every id of the catalogue runs through its command: in one of the tests of `ELSEWHERE`, or else by its role's line here."""
+"""Every id of the catalogue runs through its command: in a test of `ELSEWHERE`, or else by its role's line here."""
 
 import json
 import runpy
@@ -6,7 +6,6 @@ import shlex
 from pathlib import Path
 
 import pytest
-import torch
 from guarding import DATA, victim
 
 import stockade
@@ -88,7 +87,7 @@ QUICK = {
     "lira": "shadows=4",
     "canary-audit": "canaries=20,guesses=5",
     "baffle": "validators=3,quorum=2",
-    "conferrable": "points=10,models=1,epochs=1,steps=2,threshold=0",
+    "conferrable": "points=10,models=1,epochs=1,steps=20,rate=0.05,eps=0.4,threshold=0",
     "deep-judge": "seeds=20,neurons=4,steps=2",
     "ipguard": "points=10,steps=30,rate=0.05,margin=0.1",
     "ewe": "steps=4,triggers=10,rounds=1",
@@ -136,11 +135,9 @@ def test_every_other_method_runs_from_the_command_line(name, files, tmp_path, mo
     assert line, f"{name} has no contract test. Give the role {role} a line in LINES."
     monkeypatch.chdir(files)
     monkeypatch.setitem(catalogue.method_class("encoder-scan").__init__.__kwdefaults__, "rounds", 2)  # repairs scan
-    torch.manual_seed(0)
     words = shlex.split(line.format(f"{name}:{QUICK.get(name, '')}"))
     assert main([*words, "--out", str(tmp_path / "out")]) == 0, capsys.readouterr().err
-    report = (tmp_path / "out" / "report.json").read_text()
-    assert json.loads(report)["finding"]
+    assert json.loads((tmp_path / "out" / "report.json").read_text())["finding"]
     assert (tmp_path / "out" / "report.html").is_file()
     if words[0] == "mark":
         folder = tmp_path / "out"

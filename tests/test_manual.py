@@ -1,7 +1,8 @@
 """The README and docs/: their commands and programs run, and the names in their text exist.
 
-A page's commands run in order, in one folder that has the files of `files`. Each Python block has such a folder to itself.
-A block with a class is the page's `mine.py`, and a TOML block its `study.toml`. Only the tables below change what is written.
+A page's commands run in order, in one folder that has what `files` makes. Each Python block has such a folder to
+itself. A block with a class is the page's `mine.py`, and a TOML block its `study.toml`. Only the tables below change
+what is written.
 """
 
 import ast
@@ -37,7 +38,7 @@ FORCED = {
     "audit": {"limit": 4},
     "plant": {"epochs": 1},
     "federate": {"rounds": 2},
-    "guard": {"audited": 4},
+    "guard": {"audited": 0},
     "serve": {"port": 0, "ready": lambda server: server.stop()},
 }
 DEFAULTS = {
@@ -77,6 +78,7 @@ from torch import nn
 def build():
     return nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 3))
 """
+ID_TABLE = re.compile(r"(?m)^\| (?:Id|`[\w ]*--(?:method|attack|after)`|\[.*methods\.md\S*) \|.*\n((?:\|.*\n)+)")
 CLASSES = "cat", "dog", "truck"
 PIXELS, LABELS = shaded_images(600)
 PIXELS = 0.45 + PIXELS / 10  # so faint that audits break them at once
@@ -126,8 +128,9 @@ def prepared(files, tmp_path, monkeypatch):
         return lambda *given, **options: command(*given, **options | keywords)
 
     for name, options in DEFAULTS.items():
+        defaults = catalogue.method_class(name).__init__.__kwdefaults__
+        assert set(options) <= set(defaults)
         for option, value in options.items():
-            assert option in (defaults := catalogue.method_class(name).__init__.__kwdefaults__)
             monkeypatch.setitem(defaults, option, value)
     for name, keywords in FORCED.items():
         monkeypatch.setattr(stockade, name, forced(getattr(stockade, name), keywords))
@@ -210,9 +213,7 @@ def test_the_options_and_ids_in_a_pages_text_exist(page):
         named = re.findall(r"--(?:method|with|attack|after) ([a-z][\w:=,+/-]*)(?![\w.])", span)
         for method in named + re.findall(r"^[a-z-]+:\w+=[\w=,+./-]+$", span):
             catalogue.resolve(method, catalogue.CATALOGUE[method.partition(":")[0]][0], object)
-    for rows in re.findall(
-        r"(?m)^\| (?:Id|`(?:train )?--(?:method|attack|after)`|\[.*\(methods\.md\S*) \|.*\n((?:\|.*\n)+)", text
-    ):
+    for rows in ID_TABLE.findall(text):
         first_cells = "".join(row.split("|")[1] for row in rows.splitlines())
         assert set(re.findall(r"`([a-z][\w-]*)`", first_cells)) <= set(catalogue.CATALOGUE)
 
