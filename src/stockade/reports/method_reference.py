@@ -6,9 +6,10 @@ from typing import Any
 OPENING = """\
 # Methods
 
-Name a method as `id` or `id:option=value,...`, as in `--method pgd:steps=40,loss=margin`. In Python, `method=` takes the same
-text, and `--with` is `addons=`. A default of `none` leaves the option off, or the choice to the method.
-`stockade methods --json` has each whole description, with its paper. `make docs` writes this page from the catalogue."""
+Name a method as `id` or `id:option=value,...`, as in `--method pgd:steps=40,loss=margin`. In Python, `method=` takes
+the same text, and `--with` is `addons=`. A default of `none` leaves the option off, or the choice to the method.
+`stockade methods --json` has each whole description, with its paper. `make docs` writes this page from the
+catalogue."""
 
 
 def reference(entries: Sequence[Mapping[str, Any]], given_as: Mapping[str, str]) -> str:
