@@ -145,7 +145,7 @@ def test_mcr():
         curve(torch.ones(1, 1)).backward()
         assert [name for name, weight in curve.named_parameters() if weight.grad is not None] == ["bend.0"]
     start = repaired(Mcr(epochs=1, place=0))
-    assert all(map(torch.equal, start.parameters(), toy().parameters()))
+    assert all(map(torch.equal, start.parameters(), toy().parameters(), strict=True))
     assert not torch.equal(start.network[1].running_mean, toy().network[1].running_mean)
 
 
@@ -210,7 +210,7 @@ def test_ft_sam():
     assert same(repaired(FtSam(epochs=1, rho=0, smoothing=0)), repaired(FineTuning(epochs=1)), atol=1e-5)
     assert not same(repaired(FtSam(epochs=1, smoothing=0)), repaired(FineTuning(epochs=1)), atol=1e-4)
     still = repaired(FtSam(epochs=1, rate=1e-30))
-    assert all(map(torch.allclose, still.parameters(), toy().parameters()))
+    assert all(map(torch.allclose, still.parameters(), toy().parameters(), strict=True))
 
 
 class PreActivated(nn.Module):

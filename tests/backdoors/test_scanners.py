@@ -8,8 +8,9 @@ from lessons import CPU, noise_images
 from toys import linear
 
 import stockade
+from stockade.attacks.climbing import adam, adam_start
 from stockade.backdoors.finding import Scores, mad_indices, outlier
-from stockade.backdoors.inversion import Inversion, adam, adam_start, arms_for
+from stockade.backdoors.inversion import Inversion, arms_for
 from stockade.backdoors.planting import poison
 from stockade.backdoors.scanners.cleanse import NeuralCleanse, PixelBackdoor, Tabor, roughness
 from stockade.backdoors.scanners.data_free import DeepInspect, MmBd, gamma_test

@@ -102,7 +102,7 @@ def test_a_pretrained_substitute_of_another_shape_is_saved_whole(options, tmp_pa
     assert (copy(TEST[:200].pixels()).argmax(1) == TEST.labels[:200]).float().mean() == pytest.approx(
         report.accuracy, abs=0.006
     )
-    frozen = all(map(torch.equal, copy.network.parameters(), _colour_encoder().network.parameters()))
+    frozen = all(map(torch.equal, copy.network.parameters(), _colour_encoder().network.parameters(), strict=True))
     assert frozen == ("frozen" not in options)
 
 

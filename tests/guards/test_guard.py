@@ -73,7 +73,7 @@ def test_every_guard_fits_is_broken_by_the_audit_and_opens_again(name, tmp_path,
     assert opened.digest() == report.model.digest()
     with torch.inference_mode():
         ours, theirs = (same_draws(lambda model=model: model.answer(PIXELS)) for model in (report.model, opened))
-        assert all(map(torch.equal, ours, theirs))
+        assert all(map(torch.equal, ours, theirs, strict=True))
         assert opened(PIXELS[:1]).shape == (1, 3)
     if report.audit and report.audit.mean_clean_accuracy is None:  # an image's answer does not depend on its batch
         assert torch.allclose(opened(PIXELS[:3]), ours[0][:3], atol=1e-3)

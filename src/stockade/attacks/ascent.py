@@ -26,14 +26,14 @@ class Found:
     solved: Tensor
 
     @classmethod
-    def nothing(cls, points: Tensor) -> "Found":
+    def nothing(cls, points: Tensor) -> Found:
         loss = points.new_full((len(points),), -math.inf)
         return cls(points.clone(), loss, torch.zeros_like(loss, dtype=torch.bool))
 
-    def __getitem__(self, rows: Tensor) -> "Found":
+    def __getitem__(self, rows: Tensor) -> Found:
         return Found(self.point[rows], self.loss[rows], self.solved[rows])
 
-    def offer(self, other: "Found", rows: Tensor | None = None) -> None:
+    def offer(self, other: Found, rows: Tensor | None = None) -> None:
         """Take from `other`, which stands for the distinct `rows` of this one, whatever is better."""
         rows = torch.arange(len(self.loss), device=self.loss.device) if rows is None else rows
         better = torch.where(other.solved == self.solved[rows], other.loss > self.loss[rows], other.solved)

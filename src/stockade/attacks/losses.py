@@ -16,7 +16,7 @@ class Loss:
     function: Callable[..., Tensor]
     arguments: tuple[Tensor, ...]
 
-    def __getitem__(self, rows: Tensor) -> "Loss":
+    def __getitem__(self, rows: Tensor) -> Loss:
         return Loss(self.function, tuple(argument[rows] for argument in self.arguments))
 
     def __call__(self, logits: Tensor, rows: slice = slice(None)) -> Tensor:

@@ -34,7 +34,7 @@ class Search:
     distances: Tensor  # infinite until then
 
     @classmethod
-    def begin(cls, model: Classifier, problem: Problem, confidence: float = 0.0) -> "Search":
+    def begin(cls, model: Classifier, problem: Problem, confidence: float = 0.0) -> Search:
         """A search of the rows that are not solved as they are."""
         logits = model(problem.clean)
         clearance = 4e-5 * logits.nan_to_num(0.0, 0.0, 0.0).abs().amax(1)
@@ -46,7 +46,7 @@ class Search:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, rows: Tensor | slice) -> "Search":
+    def __getitem__(self, rows: Tensor | slice) -> Search:
         per_row = self.problem[rows], self.clean_logits[rows], self.clearance[rows]
         return Search(*per_row, self.confidence, self.rows[rows], self.closest, self.distances)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+lazy from sklearn.metrics import auc, roc_curve
 
 from stockade.attacks.against_detectors import bisect
 from stockade.attacks.ascent import Found, best_of
@@ -105,8 +106,6 @@ def _attacked(bare: Subject, problem: Problem) -> dict[str, Tensor]:
 
 
 def _detector(guard: Guard, clean: Tensor, attacked: dict[str, Tensor]) -> dict[str, Any]:
-    from sklearn.metrics import auc, roc_curve
-
     fitted, curves = getattr(guard.method, "attack", "").split("+"), []
     for name, scores in attacked.items():
         false, true, _ = roc_curve([0] * len(clean) + [1] * len(scores), torch.cat([clean, scores]).numpy())

@@ -38,7 +38,7 @@ class Evasion(Problem):
 
     classes: int
 
-    def __getitem__(self, rows: Tensor | slice) -> "Evasion":
+    def __getitem__(self, rows: Tensor | slice) -> Evasion:
         return Evasion(**vars(super().__getitem__(rows)), classes=self.classes)
 
     def margin(self, logits: Tensor) -> Tensor:
@@ -145,7 +145,7 @@ class Siege:
             return bool(view.slope(self.nearest[self.rows[:4]], loss).gradient.any())
         except torch.OutOfMemoryError:
             raise
-        except (RuntimeError, TypeError):
+        except RuntimeError, TypeError:
             return False
 
     def _rank_views(self) -> list[bool]:

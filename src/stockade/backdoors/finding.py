@@ -29,7 +29,7 @@ class Recovered:
     tries: int
 
     @classmethod
-    def of(cls, suspect: Suspect, kind: str, trigger: Trigger, aim: Aim) -> "Recovered":
+    def of(cls, suspect: Suspect, kind: str, trigger: Trigger, aim: Aim) -> Recovered:
         return cls(kind, trigger, aim, *suspect.confirm(trigger, aim))
 
     def works_on(self, share: float) -> bool:
@@ -63,7 +63,7 @@ class Finding:
     def target(self) -> int | None:
         return self.lead.target if self.lead and self.verdict == "backdoored" else None
 
-    def not_clean(self, reason: str) -> "Finding":
+    def not_clean(self, reason: str) -> Finding:
         """For a search that was too poor to clear the model."""
         return replace(self, verdict="inconclusive", reason=reason) if self.verdict == "clean" else self
 

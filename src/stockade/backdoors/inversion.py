@@ -13,7 +13,6 @@ from stockade.backdoors.suspect import ANY, Suspect
 from stockade.backdoors.trigger import Aim, Trigger
 from stockade.core.classifier import Classifier
 from stockade.core.problem import indices, pick, without
-from stockade.core.threats import per_image
 
 State = dict[str, Tensor]  # each has one row for each arm
 _BLOCK_VALUES = 2**23  # of the images of the arms that go on together
@@ -103,7 +102,7 @@ class Inversion:
     @classmethod
     def blocks(
         cls, suspect: Suspect, style: Style, arms: State, most: int | None = None, model: Classifier | None = None
-    ) -> Iterator["Inversion"]:
+    ) -> Iterator[Inversion]:
         """Fresh searches for the arms, as many together as memory allows."""
         size = most or _block_size(suspect, style)
         for start in range(0, len(arms["target"]), size):
@@ -114,10 +113,10 @@ class Inversion:
     def __len__(self) -> int:
         return len(self.state["target"])
 
-    def __getitem__(self, rows: Tensor | list[int]) -> "Inversion":
+    def __getitem__(self, rows: Tensor | list[int]) -> Inversion:
         return replace(self, state={name: value[rows] for name, value in self.state.items()})
 
-    def __add__(self, other: "Inversion") -> "Inversion":
+    def __add__(self, other: Inversion) -> Inversion:
         return replace(self, state={name: torch.cat([value, other.state[name]]) for name, value in self.state.items()})
 
     @property
@@ -133,11 +132,11 @@ class Inversion:
     def triggers(self) -> Trigger:
         return self.style.result(self.state)
 
-    def smallest(self, count: int) -> "Inversion":
+    def smallest(self, count: int) -> Inversion:
         """The arms with the smallest triggers, in their own order."""
         return self[self.sizes.argsort(stable=True)[:count].sort().values]
 
-    def run(self, rounds: int, tick: Callable[[int], object] = int) -> "Inversion":
+    def run(self, rounds: int, tick: Callable[[int], object] = int) -> Inversion:
         """Go on for so many rounds, or until every arm has finished. `tick` is told the arms of each round."""
         size = _block_size(self.suspect, self.style)
         for _ in range(rounds):
@@ -175,16 +174,3 @@ def heats(blocks: Iterator[Inversion], rounds: int, keep: int, tick: Callable[[i
         best = (block if best is None else best + block).smallest(keep)
     assert best is not None
     return best
-
-
-def adam_start(free: Tensor) -> State:
-    return {"steps": free.new_zeros(len(free)), "mean": torch.zeros_like(free), "square": torch.zeros_like(free)}
-
-
-def adam(state: State, gradient: Tensor, rate: float, betas: tuple[float, float]) -> Tensor:
-    """Adam's step. torch's own cannot follow arms that leave, or that have had different numbers of steps."""
-    state["steps"] = state["steps"] + 1
-    state["mean"] = state["mean"].lerp(gradient, 1 - betas[0])
-    state["square"] = state["square"].lerp(gradient.square(), 1 - betas[1])
-    first, second = (per_image(1 - beta ** state["steps"], gradient) for beta in betas)
-    return rate * state["mean"] / first / ((state["square"] / second).sqrt() + 1e-8)

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import ClassVar, Protocol, TypeVar, runtime_checkable
+from typing import ClassVar, Protocol, runtime_checkable
 
 from torch import nn
 
@@ -12,8 +12,6 @@ from stockade.backdoors.suspect import Suspect
 from stockade.backdoors.workshop import Workshop
 from stockade.core.images import Images
 from stockade.core.model import Model
-
-Setting = TypeVar("Setting")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -33,7 +31,9 @@ class Patient(Workshop):
     def baseline(self) -> float:
         return self.accuracy(self.model)
 
-    def boldest(self, name: str, settings: Iterable[Setting], make: Callable[[Setting], Model], cost: float) -> Model:
+    def boldest[Setting](
+        self, name: str, settings: Iterable[Setting], make: Callable[[Setting], Model], cost: float
+    ) -> Model:
         """The model from the first setting that loses at most `cost` of accuracy, or else an unchanged one."""
         for setting in settings:
             if self.accuracy(model := make(setting)) >= self.baseline - cost - 1e-6:

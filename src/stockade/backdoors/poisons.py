@@ -174,7 +174,7 @@ class GradientMatching(Crafted):
         progress = matching.loss(bases), min(losses)
         return Dose(rows, torch.full_like(rows, self.target), tries[losses.index(min(losses))], progress)
 
-    def _craft(self, matching: "Matching", low: Tensor, high: Tensor, tick: Callable[[int], None]) -> Tensor:
+    def _craft(self, matching: Matching, low: Tensor, high: Tensor, tick: Callable[[int], None]) -> Tensor:
         points = torch.lerp(low, high, torch.rand_like(low))
         optimiser, size = torch.optim.Adam([points]), 0.1 * (high - low).max().item() / 2
         for step in range(self.steps):
@@ -198,7 +198,7 @@ class Matching:
     wanted: Tensor | None = None
 
     @classmethod
-    def of(cls, suspect: Suspect, victim: Tensor, label: int) -> "Matching":
+    def of(cls, suspect: Suspect, victim: Tensor, label: int) -> Matching:
         model = with_logits(copy_of(suspect.model).requires_grad_(), victim, suspect.subject.judge.readout)
         matching = cls(model, list(model.parameters()), label, suspect.subject.original.batch_size)
         return replace(matching, wanted=matching._gradient(victim))

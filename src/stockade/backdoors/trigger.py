@@ -30,7 +30,7 @@ class Trigger:
             pixels = stamp(pixels, self.mask.to(pixels), self.pattern.to(pixels))
         return (pixels if self.offset is None else pixels + self.offset.to(pixels)).clamp(0, 1)
 
-    def __getitem__(self, arm: int) -> "Trigger":
+    def __getitem__(self, arm: int) -> Trigger:
         """One of a search's triggers, whose parts have two more dimensions: for the arm, and for its images."""
         return Trigger(**{name: part[arm, 0].detach().clone() for name, part in vars(self).items() if part is not None})
 

@@ -1,7 +1,6 @@
 """The program, and how a command ends."""
 
 import sys
-from typing import TYPE_CHECKING
 
 from cyclopts import App, Parameter
 
@@ -9,9 +8,7 @@ import stockade
 from stockade.cli.options import RunOptions
 from stockade.core.progress import is_first_process
 from stockade.core.text import printable
-
-if TYPE_CHECKING:
-    from stockade.reports.report import Report
+lazy from stockade.reports.report import Report
 
 app = App(
     name="stockade",
@@ -23,7 +20,7 @@ app = App(
 )
 
 
-def conclude(report: "Report", run: RunOptions | None) -> int:
+def conclude(report: Report, run: RunOptions | None) -> int:
     if not is_first_process():
         return 0  # torchrun would kill the first one before it had spoken
     found = [check["detail"] for check in getattr(report, "checks", []) if check["found"]]

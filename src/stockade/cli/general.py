@@ -16,6 +16,7 @@ from stockade.cli.options import (
 )
 from stockade.core.errors import require
 from stockade.core.progress import is_first_process
+lazy from stockade.commands.listing import methods_as_markdown
 
 
 @app.command(sort_key=0)
@@ -110,8 +111,6 @@ def methods(*, role: str | None = None, json: bool = False, markdown: bool = Fal
     """
     require(not (json and markdown), "Give --json or --markdown, not both.")
     if markdown:
-        from stockade.commands.listing import methods_as_markdown
-
         print(methods_as_markdown(role))
         return
     entries = stockade.methods(role)

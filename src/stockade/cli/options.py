@@ -3,14 +3,12 @@
 import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 from cyclopts import Group, Parameter
 
 from stockade.core.errors import require
-
-if TYPE_CHECKING:
-    from stockade.core.threats import Threat
+lazy from stockade.core.threats import Threat, threat_named
 
 Outputs = Literal["logits", "softmax", "log-softmax", "sigmoid", "one-hot"]
 
@@ -125,9 +123,7 @@ def keywords(*groups: Any) -> dict[str, Any]:
     return options
 
 
-def threats(norm: str, eps: str | None) -> "list[Threat]":
-    from stockade.core.threats import threat_named
-
+def threats(norm: str, eps: str | None) -> list[Threat]:
     if eps is None:
         return [threat_named(norm)]
     require(
@@ -137,7 +133,7 @@ def threats(norm: str, eps: str | None) -> "list[Threat]":
     return [threat_named(norm, part) for part in eps.split(",")]
 
 
-def one_threat(norm: str, eps: str | None) -> "Threat":
+def one_threat(norm: str, eps: str | None) -> Threat:
     given = threats(norm, eps)
     require(len(given) == 1, "Only audit takes several values of --eps. Give one.")
     return given[0]

@@ -19,6 +19,7 @@ from stockade.cli.options import (
     threats,
 )
 from stockade.core.errors import require
+lazy from stockade.commands.auditing import default_norm
 
 
 @app.command(sort_key=1)
@@ -80,8 +81,6 @@ def attack(
         target: The class to aim for, by name or index.
         addons: bpda or eot; or cam, to show where the model looks. Repeatable.
     """
-    from stockade.commands.auditing import default_norm
-
     threat = one_threat(norm or default_norm(method), eps)
     options = keywords(naming, reading, search, run)
     return conclude(stockade.attack(model, data, threat, method=method, addons=addons, target=target, **options), run)

@@ -47,7 +47,7 @@ class EncoderRow:
     settings: dict[str, Any]
 
     @classmethod
-    def checked(cls, entry: dict[str, Any], threat: object, number: int) -> "EncoderRow":
+    def checked(cls, entry: dict[str, Any], threat: object, number: int) -> EncoderRow:
         rest = {key: value for key, value in entry.items() if key not in ("name", "method")}
         try:
             unknown, missing = (", ".join(sorted(keys)) for keys in (rest.keys() - _KEYS, _NEEDED - rest.keys()))
@@ -90,7 +90,7 @@ class _Study:
     made: dict[str, Any]
 
     @classmethod
-    def opened(cls, row: EncoderRow, trial: Trial, seed: int, device: torch.device) -> "_Study":
+    def opened(cls, row: EncoderRow, trial: Trial, seed: int, device: torch.device) -> _Study:
         options = as_options(row.settings)
         naming: Any = {key: options.get(key) for key in ("weights", "mean", "std", "logits")}
         name = options["model"]

@@ -27,7 +27,7 @@ class GuardRow:
     settings: dict[str, Any]  # the other options of `guard`
 
     @classmethod
-    def checked(cls, entry: dict[str, Any], threat: Threat, number: int) -> "GuardRow":
+    def checked(cls, entry: dict[str, Any], threat: Threat, number: int) -> GuardRow:
         name = entry.get("name") or " + ".join(text.rpartition(".py:")[2] for text in entry["guards"])
         rest = {key: value for key, value in entry.items() if key not in ("name", "guards", "norm", "eps")}
         try:

@@ -41,8 +41,8 @@ from stockade.core.progress import Deadline
 from stockade.core.ranks import require_one_process
 from stockade.core.statistics import wilson_interval
 from stockade.core.subject import Subject
-from stockade.extraction.apmsa import Apmsa
 from stockade.core.threats import Threat
+from stockade.extraction.apmsa import Apmsa
 from stockade.extraction.costs import Costs, is_against_theft
 from stockade.files.folder import save_model
 from stockade.guards.fitting import after, check_stack, fit_guard, is_calibrated, resolve_guard

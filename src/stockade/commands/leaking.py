@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 import torch
+lazy from scipy.stats import chi2_contingency
 
 from stockade.commands.holding_out import distinct, shuffled, without_copies
 from stockade.commands.inputs import (
@@ -106,8 +107,6 @@ def leak(
 
 def _doubts_on_classes(members: Images, others: Images, classes: int) -> list[str]:
     """Some classes are easier than others, so a test could tell the two sets apart by class alone."""
-    from scipy.stats import chi2_contingency
-
     counts = torch.stack(
         [one.labels.bincount(minlength=classes) for one in (members, others) if one.labels is not None]
     )

@@ -64,7 +64,7 @@ class Row:
     is_base: bool = False
 
     @classmethod
-    def checked(cls, run: dict[str, Any], threat: Threat | None, number: int, is_base: bool = False) -> "Row":
+    def checked(cls, run: dict[str, Any], threat: Threat | None, number: int, is_base: bool = False) -> Row:
         method, addons = run.get("method"), run.get("with", ())
         try:
             Recipe(**{item.name: run[item.name] for item in fields(Recipe) if item.name in run})
@@ -93,7 +93,7 @@ class Column:
     addons: Sequence[str] = ()
 
     @classmethod
-    def checked(cls, entry: dict[str, Any], threat: Threat) -> "Column":
+    def checked(cls, entry: dict[str, Any], threat: Threat) -> Column:
         name = entry.get("name", entry["method"])
         try:
             column = cls(name, entry["method"], own_threat(entry, threat), entry.get("with", ()))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Unpack
+from typing import Unpack
 
 import torch
 
@@ -26,12 +26,10 @@ from stockade.serving.api_keys import ApiKeys
 from stockade.serving.batching import Batcher
 from stockade.serving.protocol import Signature
 from stockade.serving.state import check_watchers, log, watching
-
-if TYPE_CHECKING:
-    from stockade.serving.server import Server
+lazy from stockade.serving.server import Server
 
 
-def announce(server: "Server") -> None:
+def announce(server: Server) -> None:
     print(f"Serving at {server.url}", flush=True)
 
 
@@ -44,7 +42,7 @@ def serve(
     api_keys: str | Path | None = None,
     state: str | Path | None = None,
     outputs: OutputKind | None = None,
-    ready: Callable[["Server"], object] = announce,
+    ready: Callable[[Server], object] = announce,
     device: str | torch.device | None = None,
     **naming: Unpack[Naming],
 ) -> None:

@@ -17,7 +17,6 @@ from stockade.commands.holding_out import distinct, shuffled
 from stockade.commands.inputs import HEADLESS, ModelName, Naming, frozen_copy, input_settings, open_images, open_model
 from stockade.commands.trainee import is_untrained
 from stockade.core import catalogue
-from stockade.core.catalogue import Role
 from stockade.core.errors import InputError, require
 from stockade.core.guarded import Guarded
 from stockade.core.images import Images
@@ -57,7 +56,7 @@ class Opened:
         return is_encoder(self.model)
 
 
-def choose_method(
+def choose_method[Role](
     method: object, role: str, protocol: type[Role], model: ModelName, naming: Naming, encoder: bool, default: str
 ) -> tuple[Role, bool]:
     """A scanner or a repair, and whether the model is taken as an encoder. `default` is that for a classifier."""

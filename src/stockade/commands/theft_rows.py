@@ -28,7 +28,7 @@ class TheftRow:
     settings: dict[str, Any]  # the other options of `steal`, and the data of `guard`
 
     @classmethod
-    def checked(cls, entry: dict[str, Any], threat: None, number: int) -> "TheftRow":
+    def checked(cls, entry: dict[str, Any], threat: None, number: int) -> TheftRow:
         rest = {key: value for key, value in entry.items() if key not in ("name", "method", "guards")}
         try:
             unknown = ", ".join(sorted(rest.keys() - _KEYS))

@@ -8,15 +8,13 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
 from stockade.core.errors import InputError, first_line
-
-Module = TypeVar("Module", bound=nn.Module)
 
 
 def choose_device(device: str | torch.device | None) -> torch.device:
@@ -87,7 +85,7 @@ def isolated(seed: int, device: torch.device) -> Iterator[None]:
         yield
 
 
-def copy_of(module: Module, shared: dict[int, Any] | None = None) -> Module:
+def copy_of[Module: nn.Module](module: Module, shared: dict[int, Any] | None = None) -> Module:
     """A deep copy, even of layers that cache a computed weight. `shared` gives stand-ins for objects, by id."""
     cached = (value for layer in module.modules() for value in vars(layer).values() if isinstance(value, torch.Tensor))
     stand_ins = {id(value): value.detach() for value in cached if not value.is_leaf} | (shared or {})
@@ -131,7 +129,7 @@ def unwrapped(network: nn.Module) -> nn.Module:
 
 
 @contextmanager
-def borrowed(module: Module, device: torch.device) -> Iterator[Module]:
+def borrowed[Module: nn.Module](module: Module, device: torch.device) -> Iterator[Module]:
     """The module in eval mode, in float32 and on the device: itself where possible, or else a copy."""
     buffers = [
         (layer, name, buffer, buffer.clone())
@@ -156,7 +154,7 @@ def borrowed(module: Module, device: torch.device) -> Iterator[Module]:
                 buffer.data = values
 
 
-def afresh(model: Module) -> Module:
+def afresh[Module: nn.Module](model: Module) -> Module:
     """With nothing left of its weights."""
     for layer in model.modules():
         resettable: Any = layer

@@ -8,7 +8,7 @@ import inspect
 import typing
 from contextlib import suppress
 from types import NoneType, UnionType
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from stockade.core.errors import InputError, first_line, require
 from stockade.core.numbers import parse_number
@@ -220,8 +220,6 @@ CATALOGUE = {
 
 _GIVEN_WITH = ("attack-addon", "report-addon", "training-addon", "model-edit", "round-gate")
 
-Role = TypeVar("Role")
-
 
 def ids(role: str | None = None) -> list[str]:
     """Those of one role, of several written as "this or that", or of all."""
@@ -233,7 +231,7 @@ def method_class(name: str) -> type:
     return getattr(importlib.import_module(f"stockade.{module}"), attribute)
 
 
-def resolve(method: object, role: str, protocol: type[Role]) -> Role:
+def resolve[Role](method: object, role: str, protocol: type[Role]) -> Role:
     """The method that text such as `pgd:steps=40` or `mine.py:Mine:k=2` names. An object is only checked."""
     made = _from_text(method, role) if isinstance(method, str) else method
     if isinstance(made, type) or not isinstance(made, protocol):

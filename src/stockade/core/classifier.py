@@ -42,7 +42,7 @@ class Classifier:
     rejects: Callable[[Tensor], Tensor] | None = None  # where the model has detectors
 
     @property
-    def rough(self) -> "Classifier":
+    def rough(self) -> Classifier:
         """A faster twin in lower precision, where there is one. Confirm on `self` what it seems to break."""
         if self.rough_forward is None:
             return self
@@ -114,5 +114,5 @@ def with_gradient_of(value: Tensor, stand_in: Tensor, scale: float = 1) -> Tenso
     return value.detach().add(stand_in - stand_in.detach(), alpha=scale) if stand_in.requires_grad else value.detach()
 
 
-def _join(parts: "list[Tensor] | tuple[Tensor, ...]") -> Tensor:
+def _join(parts: list[Tensor] | tuple[Tensor, ...]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts)

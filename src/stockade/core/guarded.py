@@ -56,7 +56,7 @@ class State(nn.Module):
         self.layout, self.net = layout or {}, net
         self.add(**tensors)
 
-    def add(self, **tensors: Tensor) -> "State":
+    def add(self, **tensors: Tensor) -> State:
         for name, value in tensors.items():
             self.register_buffer(name, value.detach())
         return self
@@ -150,7 +150,7 @@ class Pipeline:
     fast: Forward | None = None  # a rough form of the bare model
 
     @property
-    def front(self) -> "Pipeline":
+    def front(self) -> Pipeline:
         """Without the guards that change the answer."""
         return replace(self, guards=[guard for guard in self.guards if not guard.has("respond")])
 
@@ -245,14 +245,14 @@ class Guarded(Model):
         self.guards: Any = nn.ModuleList(guards).eval()
         self.readout, self._fast = readout, LazyCopy()
 
-    def with_card(self, card: Card) -> "Guarded":
+    def with_card(self, card: Card) -> Guarded:
         return Guarded(self.network, card, self.edits, self.guards, self.readout)
 
     def unguarded(self) -> Model:
         """The same network and edits, not a copy."""
         return super().with_card(self.card)
 
-    def train(self, mode: bool = True) -> "Guarded":
+    def train(self, mode: bool = True) -> Guarded:
         super().train(mode)
         self.guards.eval()  # what they learned is fixed
         return self

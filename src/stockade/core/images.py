@@ -39,7 +39,7 @@ class Images:
     notes: tuple[str, ...] = ()  # what reading did that a reviewer should know, such as resizing
 
     @classmethod
-    def of(cls, pixels: Tensor | Spool, labels: Tensor | None) -> "Images":
+    def of(cls, pixels: Tensor | Spool, labels: Tensor | None) -> Images:
         everything = torch.arange(len(pixels))
         return cls(store=pixels, rows=everything, indices=everything, labels=labels)
 
@@ -51,7 +51,7 @@ class Images:
         """Channels, height and width."""
         return tuple(self.store.shape[1:])
 
-    def __getitem__(self, positions: Tensor | slice) -> "Images":
+    def __getitem__(self, positions: Tensor | slice) -> Images:
         positions = torch.arange(len(self))[positions]
         return replace(
             self,
@@ -72,7 +72,7 @@ class Images:
         # Divided before moving: CUDA multiplies by the reciprocal, which rounds differently.
         return (stored / 255 if stored.dtype == torch.uint8 else stored).to(device).contiguous()
 
-    def chunks(self, values: int = 2**22) -> Iterator["Images"]:
+    def chunks(self, values: int = 2**22) -> Iterator[Images]:
         """Consecutive subsets of about `values` pixel values each."""
         size = max(1, values // math.prod(self.shape))
         return (self[start : start + size] for start in range(0, len(self), size))

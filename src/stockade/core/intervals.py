@@ -32,18 +32,18 @@ class Box(Tensor):
 
     centre: Tensor
     radius: Tensor
-    made_by: "tuple[Box, Tensor] | None"  # the input and weight, if a linear layer made it
+    made_by: tuple[Box, Tensor] | None  # the input and weight, if a linear layer made it
     final: bool  # it went through a softmax, and only the order of its entries is known
     shared: bool  # it is a view, or has one, so changing it in place would change another
 
     @classmethod
-    def of(cls, centre: Tensor, radius: Tensor) -> "Box":
+    def of(cls, centre: Tensor, radius: Tensor) -> Box:
         box = centre.new_full((), math.nan).expand(centre.shape).as_subclass(cls)
         box.centre, box.radius, box.made_by, box.final, box.shared = centre, radius, None, False, False
         return box
 
     @classmethod
-    def between(cls, low: Tensor, high: Tensor) -> "Box":
+    def between(cls, low: Tensor, high: Tensor) -> Box:
         return cls.of((low + high) / 2, (high - low) / 2)
 
     @classmethod

@@ -25,11 +25,11 @@ class Key:
         require(len(self.secret) == _LENGTH, f"A key has {_LENGTH} bytes, not {len(self.secret)}. Copy it again.")
 
     @classmethod
-    def fresh(cls) -> "Key":
+    def fresh(cls) -> Key:
         return cls(secrets.token_bytes(_LENGTH))
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Key":
+    def of(cls, tensor: Tensor) -> Key:
         return cls(tensor.cpu().numpy().tobytes())
 
     @property
@@ -39,7 +39,7 @@ class Key:
     def sign(self, label: str, data: bytes = b"") -> bytes:
         return hmac.digest(self.secret, label.encode() + b"\0" + data, "sha256")
 
-    def child(self, label: str) -> "Key":
+    def child(self, label: str) -> Key:
         return Key(self.sign("child", label.encode()))
 
     def uniform(self, label: str, *shape: int) -> Tensor:

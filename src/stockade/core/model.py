@@ -77,7 +77,7 @@ class Model(nn.Module):
         own = getattr(self.network, "rejects", lambda inputs: torch.zeros(len(inputs)))
         return torch.as_tensor(own(self._normalised(pixels)), device=pixels.device).reshape(len(pixels)).bool()
 
-    def with_card(self, card: Card) -> "Model":
+    def with_card(self, card: Card) -> Model:
         return Model(self.network, card, self.edits)
 
     def _normalised(self, pixels: Tensor) -> Tensor:

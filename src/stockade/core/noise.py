@@ -39,14 +39,14 @@ class Noise:
     device: torch.device
 
     @classmethod
-    def seeded(cls, seed: int, keys: Tensor, device: torch.device | str = "cpu") -> "Noise":
+    def seeded(cls, seed: int, keys: Tensor, device: torch.device | str = "cpu") -> Noise:
         states = _scramble(np.full(len(keys), seed % 2**64, dtype=np.uint64) + _STRIDE)
         return cls(states, np.arange(len(keys)), torch.device(device)).fork(keys)
 
-    def __getitem__(self, rows: Tensor | slice) -> "Noise":
+    def __getitem__(self, rows: Tensor | slice) -> Noise:
         return Noise(self.states, self.rows[rows if isinstance(rows, slice) else rows.cpu().numpy()], self.device)
 
-    def fork(self, keys: Tensor) -> "Noise":
+    def fork(self, keys: Tensor) -> Noise:
         """New streams. Rows that repeat one image would draw alike; this parts those with different keys."""
         states = _scramble(self._advance() + keys.cpu().numpy().astype(np.uint64) * _STRIDE)
         return Noise(states, np.arange(len(states)), self.device)

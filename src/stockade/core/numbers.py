@@ -8,7 +8,7 @@ def parse_number(text: str) -> float:
     numerator, slash, denominator = text.partition("/")
     try:
         return float(numerator) / float(denominator) if slash else float(numerator)
-    except (ValueError, ZeroDivisionError):
+    except ValueError, ZeroDivisionError:
         raise InputError(f"{text!r} is not a number. Write it like 0.3 or 8/255.") from None
 
 

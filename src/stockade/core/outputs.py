@@ -80,7 +80,7 @@ class Readout:
         return max(self.outputs, 2)
 
     @classmethod
-    def detect(cls, forward: Forward, probe: Tensor, kind: OutputKind | None = None) -> "Readout":
+    def detect(cls, forward: Forward, probe: Tensor, kind: OutputKind | None = None) -> Readout:
         """Look at the model's last operation and, failing that, at its values. A given `kind` is only checked."""
         kinds = get_args(OutputKind)
         require(kind is None or kind in kinds, f"outputs must be one of {', '.join(kinds)}, not {kind!r}.")

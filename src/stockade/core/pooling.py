@@ -51,7 +51,7 @@ class Tap:
         return f"the {size} map {'that is pooled after' if self.pooled else 'of'} the layer {place}"
 
     @classmethod
-    def find(cls, model: nn.Module, probe: Tensor, layer: str | None = None, spatial: bool = False) -> "Tap":
+    def find(cls, model: nn.Module, probe: Tensor, layer: str | None = None, spatial: bool = False) -> Tap:
         """The map that enters global average pooling, or else the last that all of the network passes through.
 
         With `spatial`, a map of one cell is passed over.

@@ -38,15 +38,13 @@ class Problem:
     targets: Tensor | None = None
 
     @classmethod
-    def of(
-        cls, clean: Tensor, labels: Tensor, threat: Threat, targets: Tensor | None = None, seed: int = 0
-    ) -> "Problem":
+    def of(cls, clean: Tensor, labels: Tensor, threat: Threat, targets: Tensor | None = None, seed: int = 0) -> Problem:
         return cls(clean, labels, threat, Noise.seeded(seed, torch.arange(len(clean)), clean.device), targets)
 
     def __len__(self) -> int:
         return len(self.clean)
 
-    def __getitem__(self, rows: Tensor | slice) -> "Problem":
+    def __getitem__(self, rows: Tensor | slice) -> Problem:
         targets = None if self.targets is None else self.targets[rows]
         return Problem(self.clean[rows], self.labels[rows], self.threat, self.noise[rows], targets)
 

@@ -9,6 +9,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
+lazy from rich.console import Console
+lazy from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+lazy from torch.nn.modules.module import register_module_forward_pre_hook
+
 from stockade.core.errors import require
 
 
@@ -23,9 +27,6 @@ def progress(description: str | None, total: float) -> Iterator[Callable[..., No
     if description is None or not sys.stderr.isatty() or not is_first_process():
         yield lambda done, detail="": None
         return
-
-    from rich.console import Console
-    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
     columns = SpinnerColumn(), *Progress.get_default_columns()[:3], TimeElapsedColumn()
     details = TextColumn("{task.fields[detail]}", markup=False)
@@ -57,7 +58,7 @@ class Deadline:
     at: float = math.inf
 
     @classmethod
-    def after(cls, minutes: float | None) -> "Deadline":
+    def after(cls, minutes: float | None) -> Deadline:
         if minutes is None:
             return cls()
         require(minutes > 0, f"minutes must be above 0, not {minutes}.")
@@ -75,8 +76,6 @@ class Deadline:
 @contextmanager
 def cut_off(deadline: Deadline) -> Iterator[None]:
     """For work with no limit of its own: after the deadline, any layer that this thread runs raises OutOfTime."""
-    from torch.nn.modules.module import register_module_forward_pre_hook
-
     thread = threading.get_ident()
 
     def check(*_: object) -> None:

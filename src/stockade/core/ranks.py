@@ -6,15 +6,13 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from stockade.core.errors import InputError, require
-
-Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -28,20 +26,20 @@ class Ranks:
     def leads(self) -> bool:
         return self.rank == 0
 
-    def share(self, value: Value, source: int = 0) -> Value:
+    def share[Value](self, value: Value, source: int = 0) -> Value:
         """The source's value, on every rank."""
         box = [value]
         if self.size > 1:
             dist.broadcast_object_list(box, source)
         return box[0]
 
-    def gather(self, value: Value) -> list[Value]:
+    def gather[Value](self, value: Value) -> list[Value]:
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value)
         return values
 
-    def once(self, work: Callable[[], Value]) -> Value:
+    def once[Value](self, work: Callable[[], Value]) -> Value:
         """Run `work` on the first rank alone. All get its result, or its InputError."""
         outcome: Any = None
         if self.leads:

@@ -3,6 +3,8 @@
 import math
 from statistics import NormalDist
 
+lazy from scipy.special import betaincinv
+
 
 def wilson_interval(successes: float, trials: int, confidence: float = 0.95) -> tuple[float, float]:
     """The Wilson score interval of a rate, which stays sound at 0, at 1 and for few trials."""
@@ -16,8 +18,6 @@ def wilson_interval(successes: float, trials: int, confidence: float = 0.95) -> 
 
 def clopper_pearson(successes: int, trials: int, confidence: float = 0.95) -> tuple[float, float]:
     """The exact interval of a rate."""
-    from scipy.special import betaincinv
-
     tail, failures = (1 - confidence) / 2, trials - successes
     low = float(betaincinv(successes, failures + 1, tail)) if successes else 0.0
     return low, float(betaincinv(successes + 1, failures, 1 - tail)) if failures else 1.0

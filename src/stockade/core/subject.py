@@ -32,7 +32,7 @@ class Subject:
     modules: Mapping[str, nn.Module] = field(default_factory=dict)  # what each form runs, for reading inner layers
     folds: Collection[str] = ()  # the convolutions that give other values in the tuned copy
     guards: Sequence[Guard] = ()
-    bare: "Subject | None" = None  # where there are guards: the model without them
+    bare: Subject | None = None  # where there are guards: the model without them
 
     @classmethod
     def prepare(
@@ -44,7 +44,7 @@ class Subject:
         outputs: OutputKind | None = None,
         batch_size: int | None = None,
         tuning: bool = True,
-    ) -> "Subject":
+    ) -> Subject:
         """`module` must be in eval mode, in float32 and on the device, as `borrowed` leaves it."""
         require(batch_size is None or batch_size > 0, f"batch size must be at least 1, not {batch_size}.")
         if isinstance(module, Guarded):
@@ -109,7 +109,7 @@ class Subject:
         model = {"original": self.original, "tuned": self.tuned, "rough": self.tuned.rough}[form]
         return Pipeline(guards, model.forward, self.modules["tuned" if model is self.tuned else form])
 
-    def _behind(self, guards: Sequence[Guard], probe: Tensor) -> "Subject":
+    def _behind(self, guards: Sequence[Guard], probe: Tensor) -> Subject:
         """This model behind guards. Only the bare part is tuned, and the judge runs that too as it is."""
         real, draws = self.pipeline(guards, "original"), list[object]()
         state = random_state(probe.device)
@@ -121,7 +121,7 @@ class Subject:
         try:
             identity = False
             real.logits(probe[:2].clone().requires_grad_())
-        except (RuntimeError, TypeError):  # a user's own guard that leaves PyTorch
+        except RuntimeError, TypeError:  # a user's own guard that leaves PyTorch
             identity = True
 
         def logits(form: Literal["original", "tuned", "rough"]) -> Forward:
@@ -136,7 +136,7 @@ class Subject:
         judge = replace(self.judge, forward=real.columns, readout=readout, random=random, guarded=True)
         return replace(self, judge=judge, original=original, tuned=tuned, surrogates=(), guards=guards, bare=self)
 
-    def until(self, deadline: Deadline) -> "Subject":
+    def until(self, deadline: Deadline) -> Subject:
         """The same, with searches cut off at the deadline. The judge is never cut off."""
         original, tuned = (replace(model, deadline=deadline) for model in (self.original, self.tuned))
         return replace(self, original=original, tuned=tuned, bare=self.bare and self.bare.until(deadline))
@@ -182,7 +182,8 @@ def count_outputs(module: nn.Module, pixels: Tensor) -> int:
         raise InputError(
             f"The model failed on images of {shape} (channels x height x width), with {first_line(error)}. "
             "It must take a batch of such float32 images; --size resizes them."
-            + " If its tensors cannot be moved to a GPU, give --device cpu." * pixels.is_cuda
+            + " If its tensors cannot be moved to a GPU, give --device cpu."
+            * pixels.is_cuda
         ) from error
     require(
         output.is_floating_point() and output.shape[:1] == pixels.shape[:1] and output.squeeze().ndim <= 2,

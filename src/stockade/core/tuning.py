@@ -30,7 +30,7 @@ class Anatomy:
     head: str | None = None  # the last linear layer to run
 
     @classmethod
-    def of(cls, module: nn.Module, image: Tensor) -> "Anatomy":
+    def of(cls, module: nn.Module, image: Tensor) -> Anatomy:
         anatomy, calls = cls(), Counter[str]()
         makers: dict[Any, str] = {}  # autograd node: the convolution that made it
         takers: dict[Any, str] = {}

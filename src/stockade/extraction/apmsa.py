@@ -7,14 +7,14 @@ from typing import ClassVar, Literal
 import torch
 from torch import Tensor
 
-from stockade.attacks.ascent import Walk, ascend
+from stockade.attacks.ascent import Walk
+from stockade.attacks.climbing import adam_steps, climb
 from stockade.attacks.losses import Loss, lead
 from stockade.core.classifier import Classifier
 from stockade.core.errors import require_positive
 from stockade.core.guarded import Context, State
 from stockade.core.keys import Key
-from stockade.core.problem import Problem, indices, pick, without
-from stockade.core.threats import Linf
+from stockade.core.problem import indices, pick, without
 from stockade.guards.lesson import Lesson
 
 _MARGIN = 1e-3  # in logits, by which the label must lead
@@ -86,20 +86,12 @@ class Apmsa:
         def until(walk: Walk, rows: Tensor) -> Tensor:
             return note(rows, walk.point, walk.logits)
 
-        problem = Problem.of(pixels, labels, Linf())
-        ascend(model, problem, pixels, gain, self._adam, self.steps + 1, keep="last", until=until)
+        climb(model, pixels, gain, adam_steps(self.rate), self.steps + 1, done=until)
         rows = indices(crossed)
         for _ in range(self.bisections if len(rows) else 0):
             middle = inside[rows].lerp(beyond[rows], 0.5)
             note(rows, middle, model(middle))
         return best
-
-    def _adam(self, walk: Walk) -> Tensor:
-        memory, gradient, age = walk.memory, walk.gradient, walk.step + 1
-        memory["mean"] = 0.9 * memory.get("mean", 0) + 0.1 * gradient
-        memory["square"] = 0.999 * memory.get("square", 0) + 0.001 * gradient.square()
-        spread = (memory["square"] / (1 - 0.999**age)).sqrt_().add_(1e-8)
-        return walk.point.addcdiv(memory["mean"], spread, value=self.rate / (1 - 0.9**age)).clamp_(0, 1)
 
     def _rivals(self, answers: Tensor, context: Context) -> Tensor:
         labels, classes = answers.argmax(1), answers.shape[1]

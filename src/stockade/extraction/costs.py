@@ -36,7 +36,7 @@ class Costs:
     milliseconds: tuple[float, float]  # for each image of a batch
 
     @classmethod
-    def of(cls, model: Guarded, images: Images, device: torch.device) -> "Costs":
+    def of(cls, model: Guarded, images: Images, device: torch.device) -> Costs:
         answers, times = [], []
         for oracle in (Oracle.of(model.unguarded(), device, outputs=model.readout.kind), Oracle.of(model, device)):
             oracle.about(images[:16])  # tuning is no part of the latency

@@ -54,7 +54,7 @@ class Dawn:
         marked, wrong = marks(Key.of(context.state.key), pixels, answers.argmax(1), answers.shape[1], self.rate)
         return torch.where(marked[:, None], with_label(answers, wrong), answers)
 
-    def watch(self, state: State, classes: int) -> "_Collector":
+    def watch(self, state: State, classes: int) -> _Collector:
         return _Collector(self, Key.of(state.get_buffer("key")), classes)
 
 

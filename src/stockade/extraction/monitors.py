@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
+lazy from scipy.stats import shapiro
 
 from stockade.core.errors import require, require_positive
 from stockade.core.guarded import State
@@ -83,7 +84,7 @@ class Prada:
         )
         return State(delta=torch.tensor(lowest))
 
-    def watch(self, state: State, classes: int) -> "_Normality":
+    def watch(self, state: State, classes: int) -> _Normality:
         importlib.import_module("scipy.stats")  # now, or a client would wait a second for it
         return _Normality(float(state.get_buffer("delta")), defaultdict(lambda: Distances(self.stored, classes)))
 
@@ -136,8 +137,6 @@ class Distances:
         return found
 
     def normality(self) -> float | None:
-        from scipy.stats import shapiro
-
         owners = self.owners[: self.logged]
         pool = self.log[: self.logged][np.bincount(owners)[owners] >= 10]
         if len(pool) > 100 and np.ptp(pool) > 0:
@@ -230,7 +229,7 @@ class ExtractionWarning:
         scores = torch.addmm(weights[-1], rows, weights[:-1]).masked_fill(unseen, -torch.inf)
         return status(scores.argmax(1), state.get_buffer("labels").cpu())
 
-    def watch(self, state: State, classes: int) -> "Exposure":
+    def watch(self, state: State, classes: int) -> Exposure:
         return Exposure(self, state, classes)
 
 

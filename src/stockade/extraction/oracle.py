@@ -52,7 +52,7 @@ class Oracle:
     @classmethod
     def of(
         cls, model: Any, device: torch.device, budget: int | None = None, outputs: OutputKind | None = None
-    ) -> "Oracle":
+    ) -> Oracle:
         """Of a model in eval mode on the device, or of anything else that has `probabilities`, such as a server."""
         if not isinstance(model, nn.Module):
             return cls(model.probabilities, budget)

@@ -23,7 +23,7 @@ class Layout(NamedTuple):
     channels_first: bool
 
     @classmethod
-    def of(cls, shape: tuple[int, ...], channels: int | None, name: str, *, usually_first: bool) -> "Layout":
+    def of(cls, shape: tuple[int, ...], channels: int | None, name: str, *, usually_first: bool) -> Layout:
         """NHW, or the usual one of NCHW and NHWC unless the other is clearly meant. `channels` are the model's."""
         advice = f"The shape of {name} is {shape}. Give {'N x C x H x W' if usually_first else 'N x H x W x C'}."
         require(len(shape) in (3, 4) and 0 not in shape[1:], advice)

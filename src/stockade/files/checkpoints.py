@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+lazy from safetensors.torch import load_file
 
 from stockade.core.errors import InputError, first_line, require
 
@@ -36,7 +37,7 @@ class Checkpoint:
     origin: str  # as --weights would name it
 
     @classmethod
-    def of(cls, state: Mapping[str, Tensor], origin: str) -> "Checkpoint":
+    def of(cls, state: Mapping[str, Tensor], origin: str) -> Checkpoint:
         names = _unwrap(state)
         if any(name.startswith("module.") for name in state):
             names.pop("n_averaged", None)  # the counter of torch's AveragedModel, which is a wrapper too
@@ -145,8 +146,6 @@ class _Ignored:
 
 
 def _read(path: Path) -> Any:
-    from safetensors.torch import load_file
-
     try:
         with path.open("rb") as file:
             start = file.read(64)

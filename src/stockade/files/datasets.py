@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler, Subset, default_collate
+lazy from PIL import Image
 
 from stockade.core.errors import InputError, first_line, require
 from stockade.files.arrays import Layout, as_array
@@ -124,8 +125,6 @@ def _job(image: Any, name: str, channels: int | None) -> Job:
         return functools.partial(layout.batch, as_array(image)[None].copy(), name)  # a dataset may reuse its buffer
     if isinstance(image, dict | bytes):
         return functools.partial(decode, stored_picture(image, Path(), name), name)
-
-    from PIL import Image
 
     require(isinstance(image, Image.Image), f"The dataset gave a {type(image).__name__}. Give tensors or PIL images.")
     batch = decode(image, name)  # here, since two items may be one lazily loaded image

@@ -62,7 +62,7 @@ def _records(file: BinaryIO, path: Path) -> Iterator[tuple[dict[str, Any], int]]
         try:
             record = json.loads(line)
             intact = record.pop("crc32") == _checksum(record)
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        except ValueError, KeyError, TypeError, AttributeError, RecursionError:
             intact = False
         require(intact, f"Line {number} of {path} is damaged. Restore the file, or delete that line.")
         yield record, len(line)

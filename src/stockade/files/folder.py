@@ -7,12 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
+lazy from safetensors import SafetensorError
+lazy from safetensors.torch import load_file, save_file
 
 from stockade.core.borrowing import unwrapped
 from stockade.core.errors import InputError, first_line, require
 from stockade.core.guarded import Guarded
 from stockade.core.model import Card, Framing, Model
 from stockade.files.normalisation import per_channel
+lazy from stockade.files.edits import restore_edits
+lazy from stockade.files.guards import restore_guards
 
 FORMAT = 1
 CARD_FILE = "stockade.json"
@@ -26,9 +30,6 @@ _SOURCES = ("stockade", "torchvision", "timm", "transformers", "python")
 
 def save_model(model: Model, folder: Path) -> None:
     """Write `model` into `folder`, which must be new or empty."""
-    from safetensors import SafetensorError
-    from safetensors.torch import save_file
-
     card, network = model.card, unwrapped(model.network)
     files = {WEIGHTS_FILE: _tensors(network)} | ({EDITS_FILE: _tensors(model.edits)} if model.edits else {})
     record: dict[str, Any] = {
@@ -78,21 +79,14 @@ def complete(folder: Path, network: nn.Module, card: Card, own_guards: Sequence[
     """The network with the folder's edits and guards. Its card must have been read, which checks their form."""
     record, edits = read_json(folder / CARD_FILE), nn.ModuleList()
     if record.get("edits"):
-        from stockade.files.edits import restore_edits
-
         edits = restore_edits(network, record["edits"], _read_tensors(folder / EDITS_FILE))
     model = Model(network, card, edits)
     if record.get("guards"):
-        from stockade.files.guards import restore_guards
-
         return restore_guards(model, record, _read_tensors(folder / GUARDS_FILE), own_guards)
     return model
 
 
 def _read_tensors(path: Path) -> dict[str, Tensor]:
-    from safetensors import SafetensorError
-    from safetensors.torch import load_file
-
     try:
         state = load_file(path)
     except (OSError, SafetensorError) as error:

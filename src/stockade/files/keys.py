@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
+lazy from safetensors import SafetensorError, safe_open
+lazy from safetensors.torch import save
 
 from stockade.core import catalogue
 from stockade.core.errors import InputError, first_line, require
@@ -22,8 +24,6 @@ _MOST = 1_000_000  # of any count, so that no key file can ask for endless work
 
 def write_key(secret: Secret, path: str | Path) -> None:
     """Only its owner can ever read the file, and an existing one is never replaced."""
-    from safetensors.torch import save
-
     tensors = {f"mark.{name}": one.clone().contiguous() for name, one in secret.tensors.items()}
     metadata = {
         "format": str(FORMAT),
@@ -42,8 +42,6 @@ def write_key(secret: Secret, path: str | Path) -> None:
 
 def read_key(path: str | Path, own: object = None) -> Secret:
     """Nobody vouches for a key file, so only catalogue ids are built. The user's `own` mark comes from the call."""
-    from safetensors import SafetensorError, safe_open
-
     path = Path(path).expanduser()
     path = path / KEY_FILE if path.is_dir() else path
     require(path.is_file(), f"There is no key file {path}. Give the {KEY_FILE} that mark wrote.")

@@ -22,6 +22,7 @@ from stockade.core.user_code import load_attribute
 from stockade.files.checkpoints import Checkpoint, read_checkpoint
 from stockade.files.folder import CARD_FILE, WEIGHTS_FILE, complete, is_model_folder, read_card, read_json
 from stockade.files.normalisation import PerChannel, per_channel, show
+lazy from stockade.files.hubs import timm_models, torchvision_models, transformers_models
 
 _NOT_NORMALISED = (
     "No mean or std is known, so the network was given pixels in [0, 1] as they are. "
@@ -193,8 +194,6 @@ def _restore(architecture: Mapping[str, Any], checkpoint: Checkpoint) -> nn.Modu
 
 
 def _library(source: str) -> ModuleType:
-    from stockade.files.hubs import timm_models, torchvision_models, transformers_models
-
     return {"timm": timm_models, "torchvision": torchvision_models, "transformers": transformers_models}[source]
 
 

@@ -22,7 +22,7 @@ def per_channel(name: str, given: PerChannel | None) -> tuple[float, ...] | None
     usage = f"{name} must be a number, or one number for each channel, not {given!r}."
     try:
         values = tuple(torch.as_tensor(given, dtype=torch.float64).flatten().tolist())
-    except (TypeError, ValueError, RuntimeError):
+    except TypeError, ValueError, RuntimeError:
         raise InputError(usage) from None
     require(values and all(map(math.isfinite, values)), usage)
     require(name != "std" or min(values) > 0, f"std must be above 0, not {show(values)}. Use 1 for no scaling.")

@@ -5,16 +5,14 @@ import io
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+lazy from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from stockade.core.errors import InputError, first_line, require
 from stockade.files.pixels import ALPHA_DROPPED, check_size, checked
 from stockade.files.source import Array, Batch, Job
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
 
 # Pillow keeps only the high bytes of 16-bit colour. Decoding again in the other byte order gives the low ones.
 _OTHER_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
@@ -29,10 +27,8 @@ def file_jobs(folder: Path, files: Sequence[str], chosen: list[int]) -> Iterator
     return (functools.partial(decode, folder / files[index], str(folder / files[index])) for index in chosen)
 
 
-def decode(picture: "Path | bytes | Image", name: str) -> Batch:
+def decode(picture: Path | bytes | Image.Image, name: str) -> Batch:
     """An upright image, in grey or RGB, with all the precision that it has."""
-    from PIL import UnidentifiedImageError
-
     try:
         if not isinstance(picture, Path | bytes):
             return _batch(picture, name)
@@ -49,28 +45,22 @@ def decode(picture: "Path | bytes | Image", name: str) -> Batch:
 
 @functools.cache
 def _formats() -> list[str]:
-    from PIL import Image
-
     Image.preinit()  # the common formats, so that they are tried first
     Image.init()
     return [name for name in Image.ID if name != "EPS"]  # PostScript is a program, which Pillow would run
 
 
 def _open(picture: Path | bytes) -> Any:
-    from PIL import Image
-
     return Image.open(io.BytesIO(picture) if isinstance(picture, bytes) else picture, formats=_formats())
 
 
-def _raw_mode(image: "Image") -> object:
+def _raw_mode(image: Image.Image) -> object:
     """How the file packs its pixels. Pillow knows it only until they are loaded."""
     arguments = next((tile[3] for tile in getattr(image, "tile", None) or ()), None)
     return arguments[0] if isinstance(arguments, tuple) and arguments else arguments
 
 
 def _low_bytes(picture: Path | bytes) -> Array:
-    from PIL import ImageOps
-
     with _open(picture) as image:
         raw_mode = str(_raw_mode(image))
         other = _LOW_BYTES[raw_mode]
@@ -81,9 +71,7 @@ def _low_bytes(picture: Path | bytes) -> Array:
     return values[..., 1:2] if raw_mode == "LA;16B" else values[..., :3]
 
 
-def _batch(image: "Image", name: str, low_bytes: Array | None = None) -> Batch:
-    from PIL import ExifTags, ImageOps
-
+def _batch(image: Image.Image, name: str, low_bytes: Array | None = None) -> Batch:
     changes = []
     file_format, is_12_bit = image.format, _raw_mode(image) == "I;12"
     if file_format != "MPO" and getattr(image, "is_animated", False):  # MPO is a camera's JPEG with a preview

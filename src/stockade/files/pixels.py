@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+lazy from PIL import Image
 
 from stockade.core.errors import InputError, require
 from stockade.core.model import Framing
@@ -76,15 +77,11 @@ def grey_to_rgb(batch: Batch) -> Batch:
 def _grey(pixels: Array) -> Array:
     if pixels.dtype != np.uint8:
         return (pixels @ LUMA).astype(np.float32)[..., None]
-    from PIL import Image
-
     return np.stack([np.asarray(Image.fromarray(image).convert("L")) for image in pixels])[..., None]
 
 
 def _frame(image: Array, framing: Framing, name: str) -> Array:
     """One HWC image, exactly as the evaluation transforms of timm and torchvision give it."""
-    from PIL import Image
-
     height, width = _resized_size(image.shape[0], image.shape[1], framing)
     check_size(height, width, f"{name}, once resized,")
     # A crop share above 1 pads with black.

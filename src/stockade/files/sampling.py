@@ -5,14 +5,11 @@ import itertools
 import random
 from collections.abc import Iterable, Iterator
 from numbers import Integral
-from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from stockade.core.errors import require
-
-Item = TypeVar("Item")
 
 
 class Sample:
@@ -40,7 +37,7 @@ class Sample:
         draw = random.Random(self.seed).random
         return torch.tensor(sorted(heapq.nsmallest(self.limit, range(count), key=lambda _: draw())), dtype=torch.int64)
 
-    def candidates(self, stream: Iterable[Item]) -> Iterator[tuple[int, Item]]:
+    def candidates[Item](self, stream: Iterable[Item]) -> Iterator[tuple[int, Item]]:
         """The items that are in the sample when they arrive, with their indices. Later ones may displace them."""
         draw = random.Random(self.seed).random
         leading: list[float] = []  # negated, so that the top of the heap is the worst lot

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+lazy from scipy.stats import weibull_min
 
 from stockade.core.errors import require, require_positive
 from stockade.core.guarded import Context, State
@@ -86,8 +87,6 @@ class OpenMax:
         require(self.tail >= 3, f"openmax: tail must be at least 3, not {self.tail}.")
 
     def fit(self, lesson: Lesson) -> State:
-        from scipy.stats import weibull_min
-
         logits = lesson.subject.tuned(lesson.pixels)
         right = logits.argmax(1) == lesson.labels
         logits, labels = logits[right], lesson.labels[right]

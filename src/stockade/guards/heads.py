@@ -6,6 +6,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+lazy from sklearn.ensemble import RandomForestClassifier
+lazy from sklearn.linear_model import LogisticRegression
 
 from stockade.core.classifier import with_gradient_of
 from stockade.training.batch import Batch
@@ -30,8 +32,6 @@ class Binary(Standard):
 
 def fit_logistic(rows: Tensor, labels: Tensor) -> Tensor:
     """The weights and then the bias, with the standardisation folded in."""
-    from sklearn.linear_model import LogisticRegression
-
     mean, spread = rows.double().mean(0), rows.double().std(0).clamp_min(1e-9)
     fitted = LogisticRegression(max_iter=1000).fit(((rows - mean) / spread).cpu().numpy(), labels.cpu().numpy())
     weight = torch.from_numpy(fitted.coef_[0]).to(mean) / spread
@@ -40,8 +40,6 @@ def fit_logistic(rows: Tensor, labels: Tensor) -> Tensor:
 
 def fit_forest(rows: Tensor, labels: Tensor, trees: int, seed: int) -> dict[str, Tensor]:
     """All the trees' nodes in one table, where a leaf is its own child."""
-    from sklearn.ensemble import RandomForestClassifier
-
     forest = RandomForestClassifier(trees, max_depth=_DEPTH, random_state=seed % 2**32, n_jobs=torch.get_num_threads())
     grown = [tree.tree_ for tree in forest.fit(rows.cpu().numpy(), labels.cpu().numpy()).estimators_]
     roots = np.cumsum([0, *(tree.node_count for tree in grown[:-1])])

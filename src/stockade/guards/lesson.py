@@ -92,7 +92,7 @@ class Lesson:
     def context(self, state: State) -> Context:
         return Context(self.front.bare(self.pixels), state, self.device)
 
-    def without_first(self, count: int) -> "Lesson":
+    def without_first(self, count: int) -> Lesson:
         return replace(self, raw=self.raw[count:])
 
     def measure(self, verb: Callable[[Tensor, Context], Tensor], state: State, pixels: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ FINE_TUNING: dict[str, Any] = {"optimiser": "sgd", "batch_size": 64, "augment": 
 
 
 class _Pruning(TorchFunctionMode):
-    def __init__(self, method: "StochasticActivationPruning", context: Context) -> None:
+    def __init__(self, method: StochasticActivationPruning, context: Context) -> None:
         super().__init__()
         self.method, self.context, self.layers = method, context, 0
 

@@ -8,6 +8,8 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor
+lazy from scipy.special import betaincinv
+lazy from scipy.stats import binom
 
 from stockade.core.classifier import with_gradient_of
 from stockade.core.errors import require, require_positive
@@ -58,8 +60,6 @@ class RandomizedSmoothing:
 
     def score(self, pixels: Tensor, context: Context) -> Tensor:
         """The logarithm of the two-sided p-value over alpha."""
-        from scipy.stats import binom
-
         self.classify(pixels, context)
         first, second = context.memo["votes"].topk(2).values.T.cpu().numpy()
         logarithms = math.log(2 / self.alpha) + binom.logcdf(second, first + second, 0.5)
@@ -67,8 +67,6 @@ class RandomizedSmoothing:
 
     def radius(self, count: int) -> float:
         """From the one-sided Clopper-Pearson bound on `count` of the samples. Below 0, it abstains."""
-        from scipy.special import betaincinv
-
         chance = float(betaincinv(count, self.samples - count + 1, self.alpha)) if count else 0.0
         return self.size * NormalDist().inv_cdf(chance) if chance > 0.5 else -1.0
 

@@ -28,7 +28,7 @@ class Message:
     bits: Tensor
 
     @classmethod
-    def of(cls, key: Key, count: int, width: int, device: torch.device | str = "cpu") -> "Message":
+    def of(cls, key: Key, count: int, width: int, device: torch.device | str = "cpu") -> Message:
         return cls(key.normal("projection", count, width).to(device), key.integers("bits", 2, count).to(device))
 
     def loss(self, carrier: Tensor) -> Tensor:

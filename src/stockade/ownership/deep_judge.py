@@ -7,7 +7,9 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
+lazy from scipy.special import stdtrit
 
+from stockade.attacks.climbing import adam_steps, climb
 from stockade.attacks.losses import Loss
 from stockade.attacks.pgd import Pgd
 from stockade.core.classifier import Classifier
@@ -17,7 +19,6 @@ from stockade.core.images import Images
 from stockade.core.keys import Key
 from stockade.core.problem import Problem, pick
 from stockade.core.threats import Linf
-from stockade.ownership.climbing import adam_steps, climb
 from stockade.ownership.evidence import Evidence, untested
 from stockade.ownership.roles import Accused, Made, Owner, Secret, eight_bit, labels_of
 
@@ -131,8 +132,6 @@ class DeepJudge:
 
     def weigh(self, evidence: Evidence, references: Sequence[Evidence]) -> Evidence:
         """A distance votes for a copy if it is well under the lower 99% bound of the references' mean."""
-        from scipy.special import stdtrit
-
         votes = {}
         for name, distance in evidence.details["distances"].items():
             theirs = [one.details["distances"][name] for one in references if name in one.details["distances"]]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from torch import Tensor
+lazy from scipy.special import betainc
 
 LEVEL = 1e-6  # an accuser who tries N keys gains a factor N, so the usual 0.05 would prove nothing
 _ORDINARY = 1e-3  # above this a keyed test shows no trace of the mark
@@ -46,8 +47,6 @@ def untested(statistic: str, reason: str) -> Evidence:
 
 def binomial_tail(matches: int, trials: int, chance: float) -> float:
     """P[Binomial(trials, chance) >= matches]. It stops at 1e-300, since no p-value is 0."""
-    from scipy.special import betainc
-
     return max(float(betainc(matches, trials - matches + 1, chance)), 1e-300) if matches else 1.0
 
 

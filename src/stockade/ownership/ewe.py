@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from stockade.attacks.climbing import climb
 from stockade.attacks.losses import Loss
 from stockade.attacks.pgd import fixed_steps
 from stockade.core.borrowing import evaluating
@@ -17,7 +18,6 @@ from stockade.core.features import capturing
 from stockade.core.images import Images
 from stockade.core.keys import Key
 from stockade.core.problem import pick
-from stockade.ownership.climbing import climb
 from stockade.ownership.embedding import Carrying, Embedded, Keeping
 from stockade.ownership.evidence import Evidence
 from stockade.ownership.roles import Accused, Made, Owner, Secret, eight_bit
@@ -120,7 +120,7 @@ class _Entangling(Carrying):
     layers: list[str]
     kappa: float
     ratio: int
-    batches: "count[int]"
+    batches: count[int]
 
     def score(self, model: nn.Module, batch: Batch, crafted: tuple[Tensor, Tensor]) -> Tensor:
         return Keeping.score(self, model, batch, crafted)

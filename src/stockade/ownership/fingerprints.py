@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from stockade.attacks.climbing import adam_steps, climb
 from stockade.attacks.losses import Loss
 from stockade.core.borrowing import afresh
 from stockade.core.classifier import Classifier
@@ -13,7 +14,6 @@ from stockade.core.keys import Key
 from stockade.core.model import Model
 from stockade.core.problem import pick, without
 from stockade.core.threats import TINY
-from stockade.ownership.climbing import adam_steps, climb
 from stockade.ownership.evidence import Evidence
 from stockade.ownership.removals import distilled, from_scratch
 from stockade.ownership.roles import Accused, Made, Owner, Secret, eight_bit

@@ -11,7 +11,7 @@ from stockade.backdoors.suspect import correct
 from stockade.backdoors.workshop import Workshop
 from stockade.core.features import Site, stage_ends
 from stockade.core.images import Images
-from stockade.core.keys import Key
+from stockade.core.keys import Key, in_8_bits
 from stockade.core.model import Model
 from stockade.core.threats import Threat
 from stockade.extraction.oracle import Oracle
@@ -59,7 +59,7 @@ def labels_of(images: Images) -> Tensor:
 
 def eight_bit(pixels: Tensor) -> Tensor:
     """Queries are stored and sent in 8 bits, so a server that takes picture files sees the very same."""
-    return (pixels.detach().cpu() * 255).round().to(torch.uint8)
+    return in_8_bits(pixels.detach().cpu())
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -87,7 +87,7 @@ class Secret:
     record: str | None = None  # as read from a file, where a later release of the method might spell it otherwise
 
     @classmethod
-    def of(cls, method: Any, key: Key, owner: Owner, made: Made) -> "Secret":
+    def of(cls, method: Any, key: Key, owner: Owner, made: Made) -> Secret:
         shape, classes = owner.images.shape, owner.classes
         return cls(method=method, key=key, shape=shape, classes=classes, tensors=made.tensors, layout=made.layout)
 

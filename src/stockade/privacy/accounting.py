@@ -8,6 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
+lazy from scipy.optimize import brentq
+
 from stockade.core.errors import import_extra, require
 
 Accountant = Literal["prv", "rdp"]
@@ -60,8 +62,6 @@ def calibrate(epsilon: float, delta: float, rate: float, steps: int) -> Budget:
 
 def _least(cost: Callable[[float], float], most: float, low: float, high: float) -> float:
     """`high` must be affordable. So is the result, since it is one of the values that were tried."""
-    from scipy.optimize import brentq
-
     affordable = [high]
 
     def excess(log_noise: float) -> float:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from torch import Tensor
+lazy from scipy.stats import binom
 
 from stockade.core import catalogue
 from stockade.core.errors import require, require_positive
@@ -20,7 +21,6 @@ from stockade.privacy.membership import Inquiry, Leakage
 
 def least_epsilon(canaries: int, guesses: int, right: int, delta: float) -> float:
     """The largest epsilon under which so many right guesses have a chance below 5%."""
-    from scipy.stats import binom
 
     def chance(epsilon: float) -> float:
         tails = binom.sf(np.arange(right, -1, -1) - 1, guesses, 1 / (1 + math.exp(-epsilon)))  # P[W >= right - i]

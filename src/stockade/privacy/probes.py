@@ -23,7 +23,7 @@ def stateless(model: nn.Module, device: torch.device) -> Iterator[None]:
     buffers, state = [buffer.clone() for buffer in model.buffers()], random_state(device)
     yield
     require(
-        all(map(torch.equal, buffers, model.buffers())),
+        all(map(torch.equal, buffers, model.buffers(), strict=True)),
         "The model keeps statistics of its inputs even in eval mode, and those would get no noise. Remove that layer.",
     )
     require(

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal, Self
 
 import torch
 from torch import Tensor
+lazy from safetensors.torch import save
 
 from stockade.backdoors.finding import Finding, Verdict
 from stockade.backdoors.trigger import Aim, Trigger
@@ -33,8 +34,6 @@ def effect(aim: Aim, images: Images) -> str:
 
 
 def write_triggers(triggers: dict[str, Trigger], path: Path) -> None:
-    from safetensors.torch import save
-
     tensors = {f"{prefix}{name}": part for prefix, one in triggers.items() for name, part in one.tensors().items()}
     path.write_bytes(save(tensors))
 

@@ -50,7 +50,7 @@ class CertificateReport(Report):
     template: ClassVar = "certificate.html"
 
     @classmethod
-    def of(cls, images: Images, proof: Proof, settings: dict[str, Any]) -> "CertificateReport":
+    def of(cls, images: Images, proof: Proof, settings: dict[str, Any]) -> CertificateReport:
         correct, proved = proof.correct, proof.proved
         count, clean, certified = len(images), int(correct.sum()), int(proved.sum())
         return cls(

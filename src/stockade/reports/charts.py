@@ -7,6 +7,9 @@ import warnings
 from typing import Any
 
 import torch
+lazy from matplotlib import rc_context
+lazy from matplotlib.figure import Figure
+lazy from sklearn.manifold import TSNE
 
 from stockade.core.numbers import format_eps
 from stockade.core.text import printable
@@ -19,8 +22,6 @@ def data_uri(kind: str, content: io.BytesIO) -> str:
 
 
 def _axes(across: str, up: str) -> Any:
-    from matplotlib.figure import Figure
-
     axes = Figure(figsize=(7.5, 3.2), layout="constrained").subplots()
     axes.set(xlabel=across, ylabel=up)
     axes.spines[["top", "right"]].set_visible(False)
@@ -29,8 +30,6 @@ def _axes(across: str, up: str) -> Any:
 
 
 def _svg(axes: Any) -> str:
-    from matplotlib import rc_context
-
     content = io.BytesIO()
     for legend in axes.figure.legends:
         for text in legend.get_texts():
@@ -107,8 +106,6 @@ def _plot(axes: Any, epochs: list[dict[str, float]], key: str, scale: float, **s
 
 def comparison_chart(rows: list[dict[str, Any]]) -> str:
     """A line for each method, the most robust first: its accuracies, and beside them its cost."""
-    from matplotlib.figure import Figure
-
     rows = sorted((row for row in rows if row["images"]), key=lambda row: row["robust_accuracy"])
     figure, places = Figure(figsize=(7.5, 1.3 + 0.24 * len(rows)), layout="constrained"), range(len(rows))
     accuracy, cost = figure.subplots(1, 2, sharey=True, width_ratios=(3, 1))
@@ -171,8 +168,6 @@ def answers_chart(before: torch.Tensor, after: torch.Tensor) -> str:
 
 
 def answers_figure(before: torch.Tensor, after: torch.Tensor) -> Any:
-    from sklearn.manifold import TSNE
-
     axes, both = _axes("", ""), torch.cat([before[:500], after[:500]]).numpy()
     places = TSNE(init="random", max_iter=500, random_state=0).fit_transform(both).reshape(2, -1, 2)
     for colour, label, points in zip(_COLOURS, ("Without the guards", "With them"), places, strict=True):

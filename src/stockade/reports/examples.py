@@ -3,18 +3,16 @@
 import zipfile
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+lazy from PIL import Image
 
 from stockade.core.errors import require
 from stockade.core.images import Images
 from stockade.core.tally import Tally
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
 
 
 def write_npz(tally: Tally, path: Path) -> None:
@@ -68,9 +66,7 @@ def write_pngs(tally: Tally, folder: Path) -> None:
                 picture(image).save(folder / f"{int(index)}.png")
 
 
-def picture(pixels: Tensor) -> "Image":
+def picture(pixels: Tensor) -> Image.Image:
     """A CHW image in [0, 1]. With other than three channels, their mean in grey."""
-    from PIL import Image
-
     levels = (pixels.permute(1, 2, 0) if len(pixels) == 3 else pixels.mean(0)).mul(255).round()
     return Image.fromarray(levels.to(torch.uint8).numpy())

@@ -7,6 +7,7 @@ from typing import Any
 import jinja2
 import torch
 from torch import Tensor
+lazy from matplotlib import colormaps
 
 from stockade.core.numbers import format_eps
 from stockade.core.pooling import stretched
@@ -37,8 +38,6 @@ def _png(pixels: Tensor) -> str:
 
 
 def _overlaid(pixels: Tensor, heat: Tensor) -> Tensor:
-    from matplotlib import colormaps
-
     colours = colormaps["inferno"](stretched(heat[None, None], pixels.shape[1:])[0, 0].numpy())
     return 0.4 * pixels.mean(0) + 0.6 * torch.from_numpy(colours[..., :3]).permute(2, 0, 1).float()
 

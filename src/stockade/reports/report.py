@@ -12,10 +12,11 @@ from warnings import warn
 from stockade.core.errors import DiskError, StockadeWarning, require
 from stockade.core.ranks import current_ranks
 from stockade.reports.staging import recover, staged
+lazy from stockade.reports.pages import render
 
 FORMAT = 1
 Writers = dict[str, Callable[[Path], object] | None]  # None: this run has no such file, so an older one must go
-NOT_JSON = {"json": False}
+NOT_JSON: dict[str, bool] = {"json": False}
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
@@ -43,8 +44,6 @@ class Report:
         return {name: value.to_dict() if isinstance(value, Report) else value for name, value in values.items()}
 
     def to_html(self) -> str:
-        from stockade.reports.pages import render
-
         return render(self.template, self)
 
     def lines(self) -> list[str]:

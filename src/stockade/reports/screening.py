@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+lazy from PIL import Image, ImageDraw
 
 from stockade.backdoors.screening.pool import Screening
 from stockade.core.images import Images
@@ -118,8 +119,6 @@ class ScreenReport(Report):
         _write_csv(path, columns, lines)
 
     def _write_sheet(self, path: Path) -> None:
-        from PIL import Image, ImageDraw
-
         suspects, pitch = self.suspects(), (_TILE + 4, _TILE + 18)
         sheet = Image.new("RGB", (_ACROSS * pitch[0], -(-len(suspects) // _ACROSS) * pitch[1]), "white")
         for number, one in enumerate(suspects):

@@ -22,7 +22,7 @@ class ApiKeys:
     clients: dict[bytes, str] = field(repr=False)  # by the key's SHA-256
 
     @classmethod
-    def read(cls, path: str | Path, shortest: int) -> "ApiKeys":
+    def read(cls, path: str | Path, shortest: int) -> ApiKeys:
         """Each line is a key, or a name and then a key. Keys with one name are one client."""
         path, clients = Path(path).expanduser(), dict[bytes, str]()
         for number, line in enumerate(read_text(path).split("\n"), 1):

@@ -136,6 +136,6 @@ async def _body(request: Request, most: int) -> bytes:
             async for chunk in request.stream():
                 expect((size := size + len(chunk)) <= most, _too_large(most), 413)
                 chunks.append(chunk)
-    except (TimeoutError, ClientDisconnect):
+    except TimeoutError, ClientDisconnect:
         raise Refusal(408, f"The body did not arrive within {_BODY_SECONDS} seconds.") from None
     return b"".join(chunks)

@@ -115,7 +115,7 @@ class Signature:
         )
         try:
             request = json.loads(text)
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             raise Refusal(400, "The body is not JSON. Binary tensors need Inference-Header-Content-Length.") from None
         expect(isinstance(request, dict), "The request must be a JSON object.")
         return request

@@ -35,7 +35,7 @@ class Server:
         """From any thread. Requests in hand get 10 seconds to finish."""
         self._web.should_exit = True
 
-    def run(self, ready: Callable[["Server"], object]) -> None:
+    def run(self, ready: Callable[[Server], object]) -> None:
         """Until `stop`, Ctrl-C or SIGTERM."""
         web = threading.Thread(target=self._web.run, args=([self._listener],), daemon=True)
         with ExitStack() as undo:

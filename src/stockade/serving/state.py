@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import BinaryIO
+lazy import fcntl
 
 from torch import Tensor
 
@@ -63,8 +64,6 @@ def check_watchers(guards: Sequence[Guard], state: str | Path | None) -> None:
 @contextmanager
 def watching(guards: Sequence[Guard], classes: int, folder: Path, model: str) -> Iterator[Watch]:
     """`model` is its digest, which ties the evidence to one key."""
-    import fcntl
-
     with ExitStack() as files:
 
         def private(name: str, flags: int = 0) -> BinaryIO:

@@ -57,7 +57,7 @@ class Combination:
     parts: tuple[object, ...]  # add-ons and edits; some are both
 
     @classmethod
-    def of(cls, method: object, addons: Sequence[object], *, extra_data: bool, teachers: int) -> "Combination":
+    def of(cls, method: object, addons: Sequence[object], *, extra_data: bool, teachers: int) -> Combination:
         objective = catalogue.resolve(method, "objective or encoder-objective or private-objective", Objective)
         parts = resolve_parts(addons)
         for part in parts:

@@ -39,7 +39,7 @@ class Course:
     teacher_speeds: tuple[Speed, ...] = ()
     prepared: Mapping[str, Any] = field(default_factory=dict)  # what `prepare` made for the steps; never saved
     notes: tuple[str, ...] = ()  # and what it has to tell the user
-    validation: "Validation | None" = None
+    validation: Validation | None = None
     pretrained: bool = False  # whether the starting weights are worth anything
     budget: int | None = None  # a number of batches, fitted to the time, in place of the recipe's epochs
     until: Callable[[], bool] = bool  # asked after each batch; true ends the run there
@@ -68,7 +68,7 @@ class Course:
         """Every draw of a run follows from its seed and its place, so a checkpoint needs no random state."""
         return int.from_bytes(hashlib.sha256(repr((self.seed, *purpose)).encode()).digest()[:7])
 
-    def side_course(self, name: str, objective: Objective, recipe: Recipe, **changes: Any) -> "Course":
+    def side_course(self, name: str, objective: Objective, recipe: Recipe, **changes: Any) -> Course:
         """A plain run on the same images, for a network that this run needs first."""
         recipe = replace(recipe, batch_size=self.recipe.batch_size)
         if recipe.augment is None:

@@ -2,16 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor, nn
 
 from stockade.core.model import Model
 from stockade.training.batch import Batch
-
-if TYPE_CHECKING:
-    from stockade.training.course import Course
-    from stockade.training.learner import Learner
+lazy from stockade.training.course import Course
+lazy from stockade.training.learner import Learner
 
 
 @runtime_checkable
@@ -30,28 +28,28 @@ class Objective(Protocol):
 class Addon:
     """The training-addon role. A subclass overrides some of these, which are listed in the order they run."""
 
-    def prepare(self, model: Model, course: "Course") -> "Course":
+    def prepare(self, model: Model, course: Course) -> Course:
         """Once, before training."""
         return course
 
-    def undecayed(self, learner: "Learner") -> list[Tensor]:
+    def undecayed(self, learner: Learner) -> list[Tensor]:
         """Weights to spare from weight decay."""
         return []
 
-    def transform(self, learner: "Learner", batch: Batch) -> Batch:
+    def transform(self, learner: Learner, batch: Batch) -> Batch:
         return batch
 
     @contextmanager
-    def around_update(self, learner: "Learner", batch: Batch, score: Callable[[], Tensor]) -> Iterator[None]:
+    def around_update(self, learner: Learner, batch: Batch, score: Callable[[], Tensor]) -> Iterator[None]:
         """Scoring and the optimiser's step happen inside."""
         yield
 
-    def penalty(self, learner: "Learner", batch: Batch) -> Tensor | float:
+    def penalty(self, learner: Learner, batch: Batch) -> Tensor | float:
         return 0.0
 
-    def after_update(self, learner: "Learner") -> None:
+    def after_update(self, learner: Learner) -> None:
         pass
 
-    def result(self, learner: "Learner") -> dict[str, Tensor] | None:
+    def result(self, learner: Learner) -> dict[str, Tensor] | None:
         """The weights to validate and return, if not the live ones."""
         return None

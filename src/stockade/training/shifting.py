@@ -20,7 +20,7 @@ class Shift:
     mirrored: Tensor
 
     @classmethod
-    def drawn(cls, pixels: Tensor, noise: Noise, augment: bool = True) -> "Shift":
+    def drawn(cls, pixels: Tensor, noise: Noise, augment: bool = True) -> Shift:
         """By up to an eighth of the shorter side, and mirroring half; without `augment`, not at all."""
         margin = min(pixels.shape[2:]) // 8 * augment
         top, left = noise.integers(2 * margin + 1, 2).unbind(1)

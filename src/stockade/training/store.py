@@ -24,7 +24,7 @@ class Store:
     ranks: Ranks = field(default_factory=Ranks)
     prefix: str = ""
 
-    def inside(self, name: str) -> "Store":
+    def inside(self, name: str) -> Store:
         return replace(self, prefix=f"{self.prefix}{name}.")
 
     def read(self, name: str) -> Any:

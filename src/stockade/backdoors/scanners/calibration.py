@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from importlib import resources
 from statistics import NormalDist
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +14,6 @@ from torch import Tensor
 from stockade.backdoors.finding import FEWEST_CLASSES, Finding, Recovered, Verdict
 from stockade.backdoors.suspect import Suspect
 
-Search = TypeVar("Search")
 FALSE_ALARMS = 0.01
 _STRANGER = 1.3  # how far past the bound a model must be, if the zoo has none like it
 
@@ -83,7 +82,7 @@ class Evidence:
         first, *others = self.suspicion.argsort(descending=True)[:3].tolist()
         return [first, *(arm for arm in others if self.suspicion[arm] >= zoo()["statistics"]["targeted"]["bound"])]
 
-    def ordered(self, arm: int, patches: Search, patterns: Search) -> list[Search]:
+    def ordered[Search](self, arm: int, patches: Search, patterns: Search) -> list[Search]:
         """The kind with the stronger evidence first."""
         return [patches, patterns] if self.by_kind[0, arm] >= self.by_kind[1, arm] else [patterns, patches]
 

@@ -7,10 +7,11 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from stockade.attacks.climbing import adam, adam_start
 from stockade.attacks.losses import Loss, cross_entropies
 from stockade.backdoors import finding
 from stockade.backdoors.finding import Finding, Recovered, Scores, mad_indices, outlier, with_trigger
-from stockade.backdoors.inversion import Inversion, State, Step, Style, adam, adam_start, arms_for, heats, total
+from stockade.backdoors.inversion import Inversion, State, Step, Style, arms_for, heats, total
 from stockade.backdoors.suspect import Suspect
 from stockade.backdoors.trigger import Aim, Trigger
 from stockade.core.errors import require, require_positive

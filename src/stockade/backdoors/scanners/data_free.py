@@ -9,6 +9,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+lazy from scipy import special
 
 from stockade.attacks import losses
 from stockade.attacks.ascent import Walk, ascend
@@ -101,7 +102,6 @@ class MmBd:
 
 def gamma_test(margins: Any, trials: int = 4000) -> tuple[float, float]:
     """The paper's p-value for the largest margin, and the chance of so small a one under the fitted distribution."""
-    from scipy import special
 
     def fit(rows: Any) -> tuple[Any, Any]:
         rows = np.sort(rows, 1)

@@ -48,7 +48,7 @@ class Meta(nn.Module):
     def forward(self, model: Forward) -> Tensor:
         return self.judge(model(self.queries.clone()).flatten())[0]
 
-    def learn(self, models: list[nn.Module], backdoored: list[bool], epochs: int) -> "Meta":
+    def learn(self, models: list[nn.Module], backdoored: list[bool], epochs: int) -> Meta:
         optimiser = torch.optim.Adam(self.parameters(), 1e-3)
         for number in torch.cat([torch.randperm(len(models)) for _ in range(epochs)]).tolist():
             score = self(models[number])

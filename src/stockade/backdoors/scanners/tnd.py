@@ -9,10 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from stockade.attacks.climbing import adam, adam_start
 from stockade.attacks.losses import Loss, lead
 from stockade.backdoors import finding
 from stockade.backdoors.finding import Finding, Recovered, Scores, outlier
-from stockade.backdoors.inversion import Inversion, State, Step, Style, adam, adam_start, arms_for, total
+from stockade.backdoors.inversion import Inversion, State, Step, Style, arms_for, total
 from stockade.backdoors.suspect import Suspect
 from stockade.backdoors.trigger import Aim, Trigger
 from stockade.core.classifier import Classifier, with_gradient_of
@@ -54,7 +55,7 @@ def _hinge(logits: Tensor, classes: Tensor, signs: Tensor, tau: Tensor) -> Tenso
 class Shortcut(_Proximal):
     """One of dl-tnd's searches. Each round starts afresh, with a new cost found by bisection."""
 
-    options: "DlTnd"
+    options: DlTnd
     pixels: Tensor
     labels: Tensor
     universal: bool  # it breaks all classes but the arm's; or else it sends the arm's own image to that class

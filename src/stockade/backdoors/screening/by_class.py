@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
+lazy from scipy.linalg import eigh
 
 from stockade.backdoors.screening.pool import Pool, Screening, thresholded
 from stockade.backdoors.suspect import answers
@@ -21,8 +22,6 @@ def principal_axes(centred: Tensor, count: int) -> Tensor:
     if len(gram) <= 256:  # sooner done than SciPy is imported
         vectors = torch.linalg.eigh(gram).eigenvectors[:, -count:].flip(1)
     else:
-        from scipy.linalg import eigh
-
         top = max(len(gram) - count, 0), len(gram) - 1
         vectors = torch.from_numpy(eigh(gram.numpy(), subset_by_index=top)[1]).flip(1)
     return torch.nn.functional.normalize(centred.T @ vectors, dim=0) if wide else vectors

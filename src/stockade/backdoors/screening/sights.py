@@ -73,7 +73,7 @@ class Whitener:
     root: Tensor
 
     @classmethod
-    def fit(cls, chunks: Iterable[tuple[Tensor, Tensor]], classes: int) -> "Whitener":
+    def fit(cls, chunks: Iterable[tuple[Tensor, Tensor]], classes: int) -> Whitener:
         """From rows with their labels, in one pass."""
         origin = None
         for rows, labels in chunks:

@@ -3,6 +3,9 @@
 import re
 from typing import Any
 
+lazy import numpy as np
+lazy from PIL.Image import Resampling
+
 from stockade.core.errors import require
 from stockade.core.model import Card, Framing
 from stockade.files.hubs import OTHER_CROP, crop_share
@@ -24,8 +27,6 @@ def describe_processor(processor: Any) -> Card:
 
 
 def _normalisation(processor: Any, family: str) -> tuple[list[float], list[float]]:
-    import numpy as np
-
     mean, std = np.zeros(1), np.ones(1)
     if processor.do_normalize:
         mean, std = np.array(processor.image_mean, ndmin=1), np.array(processor.image_std, ndmin=1)
@@ -45,8 +46,6 @@ def _normalisation(processor: Any, family: str) -> tuple[list[float], list[float
 
 
 def _framing(processor: Any, family: str) -> tuple[Framing | None, tuple[str, ...]]:
-    from PIL.Image import Resampling
-
     cropped = _height_and_width(processor.crop_size) if getattr(processor, "do_center_crop", False) else None
     if not processor.do_resize:
         _require_supported(cropped is None, processor)

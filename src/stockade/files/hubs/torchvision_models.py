@@ -7,6 +7,8 @@ from contextlib import redirect_stdout
 from typing import Any
 
 from torch import nn
+lazy from torchvision import models
+lazy from torchvision.models import get_model
 
 from stockade.core.model import Card, Framing
 from stockade.files.checkpoints import Checkpoint
@@ -28,8 +30,6 @@ def describe(name: str) -> Card:
 
 
 def pretrained(name: str, card: Card, new_classes: int | None) -> nn.Module:
-    from torchvision.models import get_model
-
     builder, weights = _look_up(name)
     fix = f"Check the connection, or fetch {weights.url} and give it as --weights."
     with blaming(f"The weights of torchvision/{name} could not be fetched", fix), redirect_stdout(sys.stderr):
@@ -37,8 +37,6 @@ def pretrained(name: str, card: Card, new_classes: int | None) -> nn.Module:
 
 
 def restore(architecture: Mapping[str, Any], checkpoint: Checkpoint) -> nn.Module:
-    from torchvision.models import get_model
-
     builder, weights = _look_up(architecture["name"])
     options: dict[str, Any] = {"num_classes": checkpoint.head_size() or 1000}
     # torchvision adapts these three families to their published weights only when it fetches those itself.
@@ -54,8 +52,6 @@ def restore(architecture: Mapping[str, Any], checkpoint: Checkpoint) -> nn.Modul
 
 
 def _look_up(name: str) -> tuple[str, Any]:
-    from torchvision import models
-
     builder, _, tag = name.partition(".")
     classifiers = models.list_models(models)
     if builder not in classifiers:

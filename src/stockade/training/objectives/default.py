@@ -45,7 +45,7 @@ class AutoAt:
         require(0 <= (self.trust or 0) < 1, f"auto-at: trust must be at least 0 and below 1, not {self.trust}.")
 
     @property
-    def fallback(self) -> "AutoAt | None":
+    def fallback(self) -> AutoAt | None:
         return replace(self, steps=3) if self.steps == 1 else None
 
     def fitted(self, model: nn.Module, course: Course) -> Course:

@@ -26,7 +26,7 @@ class Census(NamedTuple):
     labels: Tensor
 
     @classmethod
-    def of(cls, learner: Learner) -> "Census":
+    def of(cls, learner: Learner) -> Census:
         course, model = learner.course, learner.frozen()
         images, ranks = course.images, course.ranks
         assert images.labels is not None

@@ -1,4 +1,4 @@
-"""The one ascent loop, for scores that are no attack's loss."""
+"""Adam for each row, and the one ascent loop for scores that are no attack's loss."""
 
 import math
 from collections.abc import Callable
@@ -8,10 +8,22 @@ from torch import Tensor
 
 from stockade.attacks.ascent import Rule, Walk, ascend
 from stockade.attacks.losses import Loss
-from stockade.backdoors.inversion import adam, adam_start
 from stockade.core.classifier import Classifier
 from stockade.core.problem import Problem
-from stockade.core.threats import Linf
+from stockade.core.threats import Linf, per_image
+
+
+def adam_start(free: Tensor) -> dict[str, Tensor]:
+    return {"steps": free.new_zeros(len(free)), "mean": torch.zeros_like(free), "square": torch.zeros_like(free)}
+
+
+def adam(state: dict[str, Tensor], gradient: Tensor, rate: float, betas: tuple[float, float]) -> Tensor:
+    """Adam's step. torch's own cannot follow rows that leave, or that have had different numbers of steps."""
+    state["steps"] = state["steps"] + 1
+    state["mean"] = state["mean"].lerp(gradient, 1 - betas[0])
+    state["square"] = state["square"].lerp(gradient.square(), 1 - betas[1])
+    first, second = (per_image(1 - beta ** state["steps"], gradient) for beta in betas)
+    return rate * state["mean"] / first / ((state["square"] / second).sqrt() + 1e-8)
 
 
 def adam_steps(rate: float, projected: bool = True) -> Rule:
