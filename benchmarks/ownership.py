@@ -20,7 +20,7 @@ from common import print_row, reference
 
 import stockade
 from stockade.commands.inputs import frozen_copy
-from stockade.commands.marking import accused
+from stockade.commands.owners import accused
 from stockade.core.borrowing import choose_device
 from stockade.core.keys import Key
 from stockade.extraction.dawn import marks

@@ -12,7 +12,7 @@ from torch import nn
 
 import stockade
 from stockade.commands.inputs import frozen_copy
-from stockade.commands.marking import accused, owner_of
+from stockade.commands.owners import accused, owner_of
 from stockade.core.borrowing import isolated
 from stockade.core.images import Images
 from stockade.core.keys import Key

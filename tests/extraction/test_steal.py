@@ -17,7 +17,7 @@ from torchvision.transforms.functional import to_pil_image
 import stockade
 from stockade import InputError
 from stockade.cli import main
-from stockade.commands.stealing import _substitute
+from stockade.commands.substitutes import open_substitute
 from stockade.commands.theft_rows import TheftRow
 from stockade.core import catalogue
 from stockade.core.classifier import Classifier
@@ -180,7 +180,7 @@ def test_refused_queries_do_not_shorten_the_thiefs_training(monkeypatch):
     monkeypatch.setattr(
         "stockade.extraction.substitute.imitate", lambda *given, **_: epochs.append(given[4].epochs) or given[0]
     )
-    _substitute("linear", None, TransferExtraction(), images, 3, CPU).learn(images, answers, "soft", 0)
+    open_substitute("linear", None, TransferExtraction(), images, 3, CPU).learn(images, answers, "soft", 0)
     assert epochs == [600]
 
 

@@ -1,4 +1,4 @@
-"""`mark`, and what `train` and `verify` share with it."""
+"""`mark`, and the marking at the end of `train`."""
 
 import time
 from collections.abc import Sequence
@@ -10,8 +10,8 @@ from typing import Any, Unpack
 import torch
 from torch import Tensor
 
-from stockade.backdoors.suspect import answers, correct
-from stockade.commands.holding_out import distinct, shuffled, without_copies
+from stockade.backdoors.suspect import correct
+from stockade.commands.holding_out import distinct, shuffled
 from stockade.commands.inputs import (
     ModelName,
     Naming,
@@ -24,13 +24,12 @@ from stockade.commands.inputs import (
     open_images,
     open_model,
 )
-from stockade.commands.suspects import doubts_about_answers
-from stockade.commands.trainee import check_changeable, describing
+from stockade.commands.owners import accuracy_of, accused, divided, owner_of
+from stockade.commands.trainee import describing
 from stockade.core import catalogue
 from stockade.core.borrowing import choose_device, isolated
 from stockade.core.errors import InputError, require
 from stockade.core.guarded import Guarded
-from stockade.core.images import Images
 from stockade.core.keys import Key
 from stockade.core.model import Model
 from stockade.core.ranks import require_one_process
@@ -44,13 +43,12 @@ from stockade.guards.fitting import fit_guard
 from stockade.guards.lesson import Lesson
 from stockade.ownership.commitment import commitment_to
 from stockade.ownership.evidence import Evidence
-from stockade.ownership.roles import MARKS, Accused, Made, Mark, Owner, Secret
+from stockade.ownership.roles import MARKS, Made, Mark, Owner, Secret
 from stockade.reports.ownership import MarkReport
 from stockade.reports.robustness import percent
 from stockade.training.course import Course
 from stockade.training.job import with_logits
 
-_MOST_HELD_OUT = 2000
 _TOO_LATE = (
     "Copies taken before now do not carry this watermark. They can only be fingerprinted: run mark --method ipguard "
     "on the unmarked model."
@@ -170,68 +168,6 @@ def trained_against(model: Model) -> Threat | None:
     if not isinstance(threat, dict) or threat.get("norm") not in ("linf", "l2"):
         return None
     return threat_named(threat["norm"], str(threat.get("eps")))
-
-
-def owner_of(model: Model, images: Images, seed: int, device: torch.device, threat: Threat | None = None) -> Owner:
-    """`model` is a frozen copy. Images without labels get its answers."""
-    check_changeable(model)
-    probed = images or Images.of(torch.rand(8, *images.shape), None)
-    subject = Subject.prepare(model, probed, device, tuning=False)
-    subject, labelled, notes = subject.bare or subject, images.labels is not None, list[str]()
-    require(
-        subject.gradient_error is None, f"This needs the model's gradients, which failed with {subject.gradient_error}."
-    )
-    if images and not labelled:
-        images = replace(images, labels=answers(subject.original, images, device))
-        notes.append("The images have no labels, so the model's own answers stand in for them.")
-    probe, readout = probed[:2].pixels(device), subject.judge.readout
-    return Owner(
-        model=with_logits(model, probe, readout),
-        images=images,
-        labelled=labelled,
-        threat=threat,
-        classes=readout.classes,
-        batch_size=subject.original.batch_size,
-        probe=probe,
-        seed=seed,
-        device=device,
-        notes=notes,
-    )
-
-
-def divided(owner: Owner, model: Model, test_data: object, share: int = 10) -> tuple[Owner, Images, bool]:
-    """The owner with images to learn from, then those to report on, and whether these have true labels."""
-    images, labelled, view = owner.images, owner.labelled, owner.view(owner.model)
-    require(len(images) >= 20, f"This needs 20 different images, and got {len(images)}.")
-    if test_data is None:
-        count = min(len(images) // share, _MOST_HELD_OUT)
-        images, held_out = images[count:], images[:count]
-    else:
-        held_out = open_images(
-            test_data, {"limit": 5 * _MOST_HELD_OUT}, owner.seed, describing(model, images).card, model
-        )
-        if not (labelled := held_out.labels is not None):
-            held_out = replace(held_out, labels=answers(view, held_out, owner.device))
-        images, notes, doubts = without_copies(images, held_out, "given", most=0.5)
-        require(not doubts, "Most of --data is in --test-data too. Leave --test-data out, or give other images.")
-        owner.notes.extend(notes)
-    some = owner.images[:500]
-    doubts = doubts_about_answers(
-        answers(view, some, owner.device), some.labels if owner.labelled else None, owner.classes
-    )
-    require(not doubts, " ".join(doubts))
-    return replace(owner, images=images), held_out, labelled
-
-
-def accuracy_of(oracle: Oracle, images: Images) -> float:
-    """A refused image counts as wrong."""
-    best = oracle.about(images).max(1)
-    return ((best.indices == images.labels) & (best.values > 0)).double().mean().item()
-
-
-def accused(model: Model, device: torch.device) -> Accused:
-    """`model` must be in eval mode and on the device."""
-    return Accused(Oracle.of(model, device), model.unguarded() if isinstance(model, Guarded) else model, device)
 
 
 @dataclass(frozen=True, eq=False)

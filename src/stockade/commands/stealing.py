@@ -9,10 +9,8 @@ from typing import Any, Unpack
 
 import torch
 
-from stockade.backdoors.encoders.adapter import as_encoder
 from stockade.commands.holding_out import distinct, shuffled, split, without_copies
 from stockade.commands.inputs import (
-    HEADLESS,
     ModelName,
     Naming,
     check_options,
@@ -24,27 +22,23 @@ from stockade.commands.inputs import (
     open_images,
     open_model,
 )
-from stockade.commands.trainee import check_changeable, describing, is_untrained
+from stockade.commands.substitutes import open_substitute
 from stockade.core import catalogue
 from stockade.core.borrowing import choose_device, isolated
 from stockade.core.errors import InputError, require
 from stockade.core.guarded import Guarded
 from stockade.core.images import Images
-from stockade.core.model import Card, Model
+from stockade.core.model import Model
 from stockade.core.outputs import OutputKind
 from stockade.core.progress import Deadline
 from stockade.core.ranks import require_one_process
 from stockade.core.statistics import wilson_interval
-from stockade.core.subject import count_outputs
 from stockade.extraction.costs import Costs
 from stockade.extraction.oracle import Oracle, remembered
-from stockade.extraction.substitute import Substitute
-from stockade.extraction.transfer import Extraction, Heist, TransferExtraction
+from stockade.extraction.transfer import Extraction, Heist
 from stockade.files.folder import save_model
-from stockade.files.models import Task
 from stockade.files.remote import Remote, is_url
 from stockade.reports.theft import StealReport
-from stockade.training.edits import attach_edit
 
 _USUAL_BUDGET, _HELD_OUT, _HONEST, _FEWEST = 4000, 2000, 1000, 8
 
@@ -110,7 +104,7 @@ def steal(
         budgets = _budgets(wanted, len(pool))
 
         truth = _oracle(bare, outputs, device, memo).about(test)
-        thief = _substitute(substitute or "small-cnn", substitute_weights, attack, test, truth.shape[1], device)
+        thief = open_substitute(substitute or "small-cnn", substitute_weights, attack, test, truth.shape[1], device)
         thief = replace(thief, memo=memo)
         thief.start.card = replace(thief.start.card, class_names=test.class_names or victim.card.class_names)
         oracle = _oracle(victim, outputs, device, memo, getattr(attack, "most_queries", max)(budgets))
@@ -216,49 +210,6 @@ def _oracle(
 
 def _in_time(budgets: list[int], deadline: Deadline) -> Iterator[int]:
     return (budget for budget in budgets if budget == budgets[0] or not deadline.passed)
-
-
-def _substitute(
-    name: ModelName, weights: str | Path | None, attack: object, images: Images, classes: int, device: torch.device
-) -> Substitute:
-    options = attack if isinstance(attack, TransferExtraction) else TransferExtraction()
-    naming, probe = Naming(weights=weights), images[:64]
-    if pretrained := not is_untrained(name, naming):
-        try:
-            model = frozen_copy(open_model(name, naming, HEADLESS), device)
-        except InputError as error:  # --weights are the victim's
-            raise InputError(f"The substitute: {str(error).replace('--weights', '--substitute-weights')}") from error
-        require(not isinstance(model, Guarded), "The substitute has guards. Give a bare model.")
-        check_changeable(model)
-        model = _transferred(model, options.size, probe, classes, device)
-    else:
-        model = open_model(name, naming, Task(images.shape, classes)).to(device)
-    recipe = options.recipe(model, pretrained)
-    return Substitute(describing(model, images), pretrained and options.frozen, recipe, options.epochs, probe, device)
-
-
-def _transferred(model: Model, side: int | None, images: Images, classes: int, device: torch.device) -> Model:
-    """By default a large encoder sees small images at 64 pixels. One that takes only its own size gets that."""
-    card, channels = model.card, model.card.channels or images.shape[0]
-    own = card.framing.size if card.framing else images.shape[1:]
-    size = (
-        (side, side)
-        if side
-        else tuple(min(max(ours, 64), its) for ours, its in zip(images.shape[1:], own, strict=True))
-    )
-    try:
-        count_outputs(model, torch.rand(2, channels, *size, device=device))
-    except InputError:
-        if side or size == own:
-            raise
-        size = own
-    probe = torch.rand(2, channels, *size, device=device)
-    encoder = as_encoder(model, probe)[0]
-    layout = {"size": list(size), "channels": channels, "mean": list(card.mean or [0]), "std": list(card.std or [1])}
-    layout |= {"features": count_outputs(encoder, probe), "classes": classes}
-    plain = Card(architecture=card.architecture, logits=encoder.card.logits, heads=card.heads)
-    attach_edit(TransferExtraction(), whole := encoder.with_card(plain), layout, device)
-    return whole
 
 
 def _scores(predicted: torch.Tensor, truth: torch.Tensor, labels: torch.Tensor | None) -> dict[str, Any]:

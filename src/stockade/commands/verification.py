@@ -2,13 +2,12 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 
 import torch
 
-from stockade.commands.holding_out import distinct, shuffled
 from stockade.commands.inputs import (
     ModelName,
     Naming,
@@ -21,7 +20,9 @@ from stockade.commands.inputs import (
     open_images,
     open_model,
 )
-from stockade.commands.marking import accuracy_of, accused, dawn_secret, divided, owner_of, resolve_mark
+from stockade.commands.marking import dawn_secret, resolve_mark
+from stockade.commands.owners import accuracy_of, accused
+from stockade.commands.removal_trial import RemovalTrial, is_lost
 from stockade.core import catalogue
 from stockade.core.borrowing import choose_device, isolated
 from stockade.core.errors import InputError, require
@@ -38,13 +39,11 @@ from stockade.files.keys import read_key
 from stockade.files.models import load
 from stockade.files.remote import Remote, is_url
 from stockade.ownership.answers import verify_answers
-from stockade.ownership.commitment import commitment_to, dispute
+from stockade.ownership.commitment import commitment_to
 from stockade.ownership.evidence import LEVEL, Evidence, ranked
-from stockade.ownership.roles import Accused, Mark, Removal, Secret, Thief
+from stockade.ownership.roles import Accused, Mark, Removal, Secret
 from stockade.reports.ownership import VerifyReport, outcome, verdict_in_words
-from stockade.reports.robustness import percent
 
-AFFORDABLE = 0.05  # of accuracy. A removal that costs more is no success
 _BROKEN = "But the suspect is near chance on --data. Check its weights, mean, std and order of classes."
 _NULL = "The null hypothesis is that the suspect was made without your model and key. "
 _NULLS = {
@@ -122,8 +121,8 @@ def verify(
         evidence = judged(tested)
         queries, finding = tested.ask.queries, verdict_in_words(evidence)
         if removal is not None and opened is not None:
-            trial = _Trial(removal, judged, suspect, secret, notes)
-            absent = _is_lost(evidence)
+            trial = RemovalTrial(removal, judged, suspect, secret, notes)
+            absent = is_lost(evidence)
             evidence, finding, figures = trial.run(opened, images, test_data, seed, device)
             if absent:
                 warnings.append("The mark was not found before the removal either.")
@@ -246,62 +245,3 @@ def _weighed(evidence: Evidence, others: list[Evidence], secret: Secret) -> Evid
         return evidence
     evidence = ranked(evidence, others, "reference-models")
     return secret.method.weigh(evidence, others) if hasattr(secret.method, "weigh") else evidence
-
-
-def _is_lost(evidence: Evidence) -> bool:
-    """A rank can never say copy, so there the mark is lost once the suspect is among the independent models."""
-    return evidence.verdict != "copy" if evidence.null == "keyed-binomial" else evidence.ordinary
-
-
-@dataclass(frozen=True, eq=False)
-class _Trial:
-    """A removal, with each of its attempts judged."""
-
-    removal: Removal
-    judged: Callable[[Accused], Evidence]
-    suspect: Accused
-    secret: Secret
-    notes: list[str]
-
-    def run(
-        self, model: Model, images: Images, test_data: object, seed: int, device: torch.device
-    ) -> tuple[Evidence, str, dict[str, Any]]:
-        """The evidence after the attempt that is best for the thief, a sentence, and the report's other figures."""
-        bare = model.unguarded() if isinstance(model, Guarded) else model
-        holder, held_out, labelled = owner_of(bare, images, seed, device), images, False
-        if images:
-            order = shuffled(distinct(holder.images), seed)
-            holder, held_out, labelled = divided(replace(holder, images=order), bare, test_data, share=5)
-        parts = {part.name: getattr(holder, part.name) for part in fields(holder)}
-        thief = Thief(**parts, method=self.secret.method, ask=self.suspect.ask)
-
-        def accuracy(one: Model) -> float | None:
-            return thief.accuracy(one, held_out) if held_out else None
-
-        before, tried = accuracy(thief.model), list[tuple[Evidence, dict[str, Any]]]()
-        for attempt in self.removal.remove(thief):
-            changed = accused(attempt.model.eval(), device)
-            found = self.judged(changed)
-            row: dict[str, Any] = {"name": attempt.name, "accuracy": accuracy(attempt.model)} | outcome(found)
-            if (rival := attempt.rival) is not None:
-                on_copy, on_original = (rival.method.verify(one, rival) for one in (changed, self.suspect))
-                row |= {"rival_on_copy": outcome(on_copy), "rival_on_original": outcome(on_original)}
-                row["dispute"] = dispute(found, on_original)
-            tried.append((found, row))
-        name = catalogue.id_of(self.removal)
-        require(tried, f"No attempt of {name} gave a model. Give it a lower rate=.")
-        self.notes.extend(thief.notes + ["Without --data, what the removal costs is unknown."] * (not images))
-
-        cheap = [one for one in tried if before is None or before - one[1]["accuracy"] <= AFFORDABLE + 1e-6]
-        if cheap:
-            found, row = min(cheap, key=lambda one: -1e300 if one[0].value is None else one[0].likeness)
-        else:
-            found, row = max(tried, key=lambda one: one[1]["accuracy"])
-        measure = None if before is None else "accuracy" if labelled else "agreement"
-        finding = f"After {name} ({row['name']}): {verdict_in_words(found)}"
-        if before is not None:
-            finding += f" Its {measure} went from {percent(before)} to {percent(row['accuracy'])}"
-            finding += "." if cheap else ", so the removal costs more than 5 points."
-        figures = {"accuracy": row["accuracy"], "accuracy_before": before, "measure": measure, "images": len(held_out)}
-        figures["removed"] = None if before is None or found.null is None else bool(cheap) and _is_lost(found)
-        return found, finding, figures | {"attempts": [row for _, row in tried]}

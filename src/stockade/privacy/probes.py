@@ -22,8 +22,9 @@ def stateless(model: nn.Module, device: torch.device) -> Iterator[None]:
     """Through its buffers or its random draws, one image could change the result for another."""
     buffers, state = [buffer.clone() for buffer in model.buffers()], random_state(device)
     yield
+    after = list(model.buffers())
     require(
-        all(map(torch.equal, buffers, model.buffers(), strict=True)),
+        len(after) == len(buffers) and all(map(torch.equal, buffers, after, strict=True)),
         "The model keeps statistics of its inputs even in eval mode, and those would get no noise. Remove that layer.",
     )
     require(
