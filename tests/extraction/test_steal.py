@@ -152,10 +152,11 @@ def test_the_command_line_and_a_table(tmp_path, capsys):
 
     shared = 'model = "victim"\ndata = "data.npz"\nguard_data = "data.npz"\nmethod = "auto-steal:epochs=15"\n'
     (tmp_path / "t.toml").write_text(
-        shared + 'queries = [30, 60]\nseeds = [0, 1]\n[[run]]\n[[run]]\nguards = "top-k"\n'
+        shared + 'queries = [30, 60]\nseeds = [0, 1]\n[[run]]\n[[run]]\nguards = "top-k"\nseeds = [1, 0]\n'
     )
     table = stockade.compare(tmp_path / "t.toml", out=tmp_path / "table")
     plain, defended = (row["curve"][-1]["accuracy"] for row in table.rows)
+    assert [[run["seed"] for run in row["runs"]] for row in table.rows] == [[0, 1], [1, 0]]
     assert plain["hard"] == defended["hard"] == defended["soft"]
     assert [row[:2] for row in table.cells()[1:]] == [
         [name, count] for name in ("no defence", "top-k") for count in ("30", "60")
@@ -167,8 +168,7 @@ def test_the_examples_are_valid(name, monkeypatch):
     folder = Path(__file__).parents[2] / "examples"
     read = read_experiment(folder / f"{name}.toml", [folder.parent / "reference/nets.py"])
     monkeypatch.setattr("stockade.commands.theft_rows.check_paths", lambda settings: None)
-    read.shared.pop("seeds", None)
-    rows = [TheftRow.checked(read.shared | run, None, 0) for run in read.runs]
+    rows = [TheftRow.checked({k: v for k, v in (read.shared | run).items() if k != 'seeds'}, None, 0) for run in read.runs]
     assert len({row.name for row in rows}) == len(rows)
     used = {catalogue.id_of(guard) for row in rows for guard in row.guards}
     assert used == (set(catalogue.ids("extraction-defence")) if name == "theft-defences" else {"apmsa"})

@@ -60,9 +60,11 @@ def compare(
     require(unattacked or "eps" in shared, f'{experiment} names no budget. Add one, as in eps = "8/255".')
     threat = None if unattacked else threat_named(shared.pop("norm", "linf"), shared.pop("eps"))
     seeds = shared.pop("seeds", [0])
-    require(0 < len(seeds) == len(set(seeds)), f"{experiment}: seeds must list one or more different numbers.")
     runs = [shared | own for own in (*read.runs, *({"method": one} for one in listed(method)))]
     require(runs, f"{experiment} has no rows. Add a [[run]] with a method.")
+    own_seeds = [run.pop("seeds", seeds) for run in runs]
+    for some in own_seeds:
+        require(0 < len(some) == len(set(some)), f"{experiment}: seeds must list one or more different numbers.")
 
     # Everything is checked before the first row trains.
     bases = [Row.checked(base, threat, number, is_base=True) for number, base in enumerate(read.bases, 1)]
@@ -90,9 +92,9 @@ def compare(
         doubts += [f"{base.name}: {warning}" for warning in report.warnings]
 
     table = dict[str, list[dict[str, Any]]]()
-    for row in rows:
+    for row, some in zip(rows, own_seeds, strict=True):
         results = []
-        for one in seeds:
+        for one in some if seed is None else seeds:
             try:
                 results.append(trial.measure(row, one, columns) if isinstance(row, Row) else row.measure(trial, one))
             except DiskError:  # no fault of the row's, and its gap must not replace a whole table

@@ -87,11 +87,11 @@ def read_experiment(file: str | Path, trusted: Collection[str | Path] = ()) -> E
         return own
 
     # Some guards work on simple images only, an encoder serves many tasks, and thieves have different pools.
-    # So those rows may differ in data.
+    # So those rows may differ in data, and in seeds.
     apart = any(key.lower() in ("guards", "shadow", "queries") for row in (shared, *rows) for key in row)
     return Experiment(
         shared,
-        read("run", rows, (), ("seeds",) if apart else _FOR_ALL),
+        read("run", rows, (), () if apart else _FOR_ALL),
         read("base", bases, ("name", "data"), ("seeds", "guards")),
         read("attack", attacks, ("method",), _KINDS.keys() - {"name", "method", "with", "norm", "eps"}),
     )
