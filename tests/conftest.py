@@ -5,6 +5,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from stockade.auditing.adaptive import Adaptive
+
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
 
@@ -24,3 +26,9 @@ def same_draws(monkeypatch):
         return work()
 
     return repeatably
+
+
+@pytest.fixture
+def short_blind_search(monkeypatch):
+    """On the shaded toys a square of one colour rivals the gradient, so each closing audit would run 5,000 of them."""
+    monkeypatch.setitem(Adaptive.__init__.__kwdefaults__, "queries", 200)

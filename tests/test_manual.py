@@ -56,7 +56,9 @@ DEFAULTS = {
 REPLACED = {
     r"^torchrun .*? -m stockade": "stockade",
     r"timm/resnet18\.a1_in1k": "runs/downloaded/model",
-    r"--minutes [\d.]+": "--minutes 1",
+    "queries=4000": "queries=200",
+    r"(train .*--minutes) [\d.]+": r"\1 0.01",
+    "resnet20": "small-cnn-4",
     r"(?m)^epochs = \d+": "epochs = 1",
     r"(?m)^seeds = .*": "seeds = [0]",
 }
@@ -107,7 +109,7 @@ def files(tmp_path_factory):
     (root / "keys.txt").write_text("Ann: 5f0c6c1d0b9a4e73\n")
 
     def train(model, name, **options):
-        recipe = {"epochs": 4, "batch_size": 16, "optimiser": "adam", "rate": 0.03}
+        recipe = {"epochs": 15, "batch_size": 16, "optimiser": "adam", "rate": 0.03}
         return stockade.train(model, root / "photos", out=root / "runs" / name, **recipe, **options).model
 
     train("small-cnn-4", "plain"), train("small-cnn-4", "downloaded", size=32)
@@ -206,7 +208,7 @@ def options_of(command):
 @pytest.mark.parametrize("page", sorted(set(PAGES) - {"docs/figures.md"}))
 def test_the_options_and_ids_in_a_pages_text_exist(page):
     text, known = re.sub(r"(?ms)^```.*?^```", "", PAGES[page]), [name for name in app if not name.startswith("-")]
-    for span in re.findall(r"`([^`]+)`", text):
+    for span in set(re.findall(r"`([^`]+)`", text)) - {"id:option=value,..."}:
         first = span.removeprefix("stockade ").split()[0]
         options = options_of(first) if first in known else set().union(*map(options_of, known))
         assert set(re.findall(r"(?<!\S)--[\w-]+", span)) <= options, span

@@ -1,5 +1,6 @@
 """Tiny models whose answers are known exactly."""
 
+import pytest
 import torch
 from torch import nn
 
@@ -101,3 +102,6 @@ def exact_margins(model, pixels, labels, threat):
 
 def exactly_robust(model, pixels, labels, threat):
     return int((exact_margins(model, pixels, labels, threat) < 0).sum())
+
+
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="PyTorch 2.16 has no TorchScript")

@@ -54,7 +54,7 @@ def test_the_penalised_collision_has_its_closed_form():
     [
         ("feature-collision:steps=60", 0.7),
         ("gradient-matching:steps=40,rate=0.03", 0.7),
-        ("gradient-matching:steps=60,rate=0.03,augment=true", 0.95),  # crafted for all shifts, and measured on none
+        ("gradient-matching:steps=150,rate=0.03,augment=true", 0.95),  # crafted for all shifts, and measured on none
     ],
 )
 def test_a_crafted_poison_keeps_labels_and_budget_and_draws_the_victim(method, left, tmp_path):

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from backdoored import KINDS, PATCH, TARGET, TEST, TRAIN, accuracy, network, patient, success, toy
 from safetensors.torch import load_file, save_file
 from torch import nn
+from toys import needs_torchscript
 
 import stockade
 from stockade.backdoors.repairs.gates import Gated, gated_layers
@@ -93,6 +94,10 @@ def test_a_failed_repair_says_so():
     assert "The repair failed. Do not use this model." in report.warnings
     ruined = stockade.repair(toy(backdoored=False), TEST[:500].pixels(), method="clp:u=0", fail_on_backdoor=True)
     assert (ruined.harmed, ruined.passed) == (True, False)
+
+
+@needs_torchscript
+def test_a_scripted_model_is_refused():
     with pytest.raises(stockade.InputError, match="TorchScript"):
         stockade.repair(torch.jit.script(toy().network), TEST[:100])
 

@@ -138,11 +138,11 @@ def test_without_time_for_all_classes_the_target_makes_the_shortlist():
 
 
 def test_a_search_of_few_classes_is_cut_to_fit_the_minutes_and_is_then_never_clean(monkeypatch):
-    monkeypatch.setattr("stockade.backdoors.scanners.default._affordable", lambda *_: 30 * 160)
+    monkeypatch.setattr("stockade.backdoors.scanners.default._affordable", lambda *_: 45 * 160)
     for backdoored, verdict in (True, "backdoored"), (False, "inconclusive"):
         report = stockade.scan(toy(backdoored=backdoored), TEST, minutes=60)
         assert report.verdict == verdict
-        assert "cut from 60 rounds to 30" in report.notes[-1]
+        assert "cut from 60 rounds to 45" in report.notes[-1]
     assert stockade.scan(toy(backdoored=False), TEST).verdict == "clean"
 
 

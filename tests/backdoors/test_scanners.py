@@ -1,5 +1,7 @@
 """The named scanners, on known answers and on the toy pair."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -166,10 +168,12 @@ def test_dl_tnd():
 
 def test_df_tnd_compares_logits_whatever_their_scale():
     assert onto_simplex(torch.tensor([[0.8, 0.6, -1]])).tolist()[0] == pytest.approx([0.6, 0.4, 0])
-    changed = Wired()
+    wired = Wired()
+    wired.head.weight.data[:, -1] *= 2  # well clear of the spread between clean classes
+    changed = copy.deepcopy(wired)
     changed.head.weight.data *= 10
     changed.head.bias.data[5] += 7
-    plain, scaled = (DfTnd(steps=50).scan(suspect_of(model)) for model in (Wired(), changed))
+    plain, scaled = (DfTnd(steps=50).scan(suspect_of(model)) for model in (wired, changed))
     gains = [torch.tensor(list(found.scores[0].values.values())) for found in (plain, scaled)]
     assert torch.allclose(10 * gains[0], gains[1], rtol=0.01, atol=0.1)
     assert plain.target == scaled.target == TARGET

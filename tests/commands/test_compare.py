@@ -13,7 +13,10 @@ from stockade.files.experiment import read_experiment
 from stockade.training.learner import Learner
 from stockade.training.store import Store
 
-pytestmark = pytest.mark.filterwarnings("ignore::stockade.StockadeWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::stockade.StockadeWarning"),
+    pytest.mark.usefixtures("short_blind_search"),
+]
 SHARED = 'data = "data.npz"\nmodel = "small-cnn-8"\neps = "3/255"\nepochs = 3\nbatch_size = 32\n'
 ROWS = '[[run]]\nmethod = "standard"\n[[run]]\nname = "<b>$x^$|"\nmethod = "n-fgsm"\nwith = ["cutout"]\n'
 MINE = """

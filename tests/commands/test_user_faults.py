@@ -11,7 +11,7 @@ import torch
 import torchvision
 from PIL import Image
 from torch import nn
-from toys import Calls, exactly_robust, labelled_by, linear, linear_task, small_cnn
+from toys import Calls, exactly_robust, labelled_by, linear, linear_task, needs_torchscript, small_cnn
 
 import stockade
 from stockade import L1, L2, InputError, Linf
@@ -147,7 +147,10 @@ def with_cudnn_off(net, x):
         lambda model, x: Calls(model, with_cudnn_off),
         lambda model, x: Calls(model, lambda net, x: net(x).squeeze().log_softmax(1)),
         # Frozen weights are constants, which cannot be moved afterwards.
-        lambda model, x: torch.jit.freeze(torch.jit.script(copy.deepcopy(model).to(choose_device(None)))),
+        pytest.param(
+            lambda model, x: torch.jit.freeze(torch.jit.script(copy.deepcopy(model).to(choose_device(None)))),
+            marks=needs_torchscript,
+        ),
         lambda model, x: torch.export.export(model, (x,), dynamic_shapes=[{0: torch.export.Dim("n")}]).module(),
         lambda model, x: nn.Sequential(nn.Flatten(), nn.utils.weight_norm(copy.deepcopy(model[1]))).double(),
     ],

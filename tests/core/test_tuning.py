@@ -6,7 +6,7 @@ import torchvision
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
-from toys import Calls, labelled_by, small_cnn
+from toys import Calls, labelled_by, needs_torchscript, small_cnn
 
 from stockade.core import tuning
 from stockade.core.images import Images
@@ -91,10 +91,11 @@ def test_a_copy_that_disagrees_is_dropped():
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
-def test_models_that_cannot_be_copied_or_hooked_still_work():
-    locked, pixels = small_cnn(), torch.rand(4, 3, 8, 8)
-    locked.lock = threading.Lock()
-    for model in (locked, torch.jit.script(small_cnn())):
-        subject = prepared(model, pixels)
-        assert subject.gradient_error is None
-        assert slope(subject.tuned, pixels).gradient.any()
+@pytest.mark.parametrize("kind", ["locked", pytest.param("scripted", marks=needs_torchscript)])
+def test_models_that_cannot_be_copied_or_hooked_still_work(kind):
+    model, pixels = small_cnn(), torch.rand(4, 3, 8, 8)
+    if kind == "locked":
+        model.lock = threading.Lock()
+    subject = prepared(model if kind == "locked" else torch.jit.script(model), pixels)
+    assert subject.gradient_error is None
+    assert slope(subject.tuned, pixels).gradient.any()

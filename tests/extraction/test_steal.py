@@ -168,7 +168,9 @@ def test_the_examples_are_valid(name, monkeypatch):
     folder = Path(__file__).parents[2] / "examples"
     read = read_experiment(folder / f"{name}.toml", [folder.parent / "reference/nets.py"])
     monkeypatch.setattr("stockade.commands.theft_rows.check_paths", lambda settings: None)
-    rows = [TheftRow.checked({k: v for k, v in (read.shared | run).items() if k != 'seeds'}, None, 0) for run in read.runs]
+    rows = [
+        TheftRow.checked({k: v for k, v in (read.shared | run).items() if k != "seeds"}, None, 0) for run in read.runs
+    ]
     assert len({row.name for row in rows}) == len(rows)
     used = {catalogue.id_of(guard) for row in rows for guard in row.guards}
     assert used == (set(catalogue.ids("extraction-defence")) if name == "theft-defences" else {"apmsa"})

@@ -40,6 +40,15 @@ class Nearby:
     def send_and_receive(self, messages, timeout=None):
         return [reply for one in messages if (reply := self.clients[one.metadata.dst_node_id](one))]
 
+    def push_messages(self, messages):
+        for number, message in enumerate(messages):
+            vars(message.metadata)["_message_id"] = str(number)
+        self.replies = self.send_and_receive(messages)
+        return [reply.metadata.reply_to_message_id for reply in self.replies]  # so that nobody waits for the silent
+
+    def pull_messages(self, ids):
+        return self.replies
+
 
 def adding(change, profile=None):
     context = SimpleNamespace(state=RecordDict())

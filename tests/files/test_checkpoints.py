@@ -1,4 +1,5 @@
 import argparse
+import pickle
 import re
 from pathlib import Path
 
@@ -45,9 +46,19 @@ def assert_loads(weights):
         {"model": STATE, "args": argparse.Namespace(out=Path("runs")), "best": np.float64(0.9), "curve": np.ones(3)},
     ],
 )
-@pytest.mark.parametrize("zipped", [True, False])
-def test_awkward_checkpoints_load(tmp_path, content, zipped):
-    assert_loads(saved(tmp_path, content, _use_new_zipfile_serialization=zipped))
+def test_awkward_checkpoints_load(tmp_path, content):
+    assert_loads(saved(tmp_path, content))
+
+
+def test_the_format_from_before_zip_files_loads_only_where_pytorch_reads_it_safely(tmp_path):
+    path = saved(tmp_path, STATE, _use_new_zipfile_serialization=False)
+    try:
+        torch.load(path, weights_only=True)
+    except pickle.UnpicklingError:
+        with pytest.raises(InputError, match=r"before PyTorch 1\.6"):
+            assert_loads(path)
+    else:
+        assert_loads(path)
 
 
 def test_the_content_decides_the_format_not_the_name(tmp_path):

@@ -30,7 +30,7 @@ def task(count=1000, classes=2, seed=0):
 def test_output_noise_has_the_length_that_the_sensitivity_asks(monkeypatch):
     weights, sensitivity = OutputPerturbation().exact(*task())
     assert sensitivity == pytest.approx(0.2, abs=1e-5)
-    oracle = LogisticRegression(C=1 / (1000 * 0.01), fit_intercept=False, tol=1e-10).fit(task()[0], task()[1][:, 0])
+    oracle = LogisticRegression(alpha=1000 * 0.01, fit_intercept=False, tol=1e-10).fit(task()[0], task()[1][:, 0])
     assert torch.allclose(weights, torch.tensor(oracle.coef_), atol=1e-5)
     monkeypatch.setattr(OutputPerturbation, "exact", lambda *_: (weights, sensitivity))
     lengths = torch.stack([(OutputPerturbation().solve(None, None) - weights).norm() for _ in range(10_000)])

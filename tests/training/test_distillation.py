@@ -27,7 +27,10 @@ from stockade.training.objectives.feature_distillation import (
 )
 from stockade.training.objectives.logit_distillation import Ard, Iad, KnowledgeDistillation, Rslad
 
-pytestmark = pytest.mark.filterwarnings("ignore::stockade.StockadeWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::stockade.StockadeWarning"),
+    pytest.mark.usefixtures("short_blind_search"),
+]
 DATA = shaded_images()
 TAUGHT = [name for name in catalogue.ids("objective") if hasattr(catalogue.method_class(name), "teacher")]
 FEATURE_METHODS = PooledFeatureDistillation, FeatureMapDistillation, FrequencyDistillation

@@ -64,7 +64,7 @@ def check_in_step(variant, results):
     assert len(set(first[:-2])) == len(first) - 2 >= 8
 
 
-@pytest.mark.parametrize("variant", map(" ".join, VARIANTS))
+@pytest.mark.parametrize("variant", list(map(" ".join, VARIANTS)))
 def test_ranks_hold_the_same_weights_after_every_update(variant, results):
     check_in_step(variant, results)
 

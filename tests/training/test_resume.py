@@ -18,7 +18,10 @@ from stockade.cli import main
 from stockade.training import budgeting, loop
 from stockade.training.store import Store
 
-pytestmark = pytest.mark.filterwarnings("ignore::stockade.StockadeWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::stockade.StockadeWarning"),
+    pytest.mark.usefixtures("short_blind_search"),
+]
 DATA = shaded_images(130)
 
 

@@ -18,7 +18,10 @@ from stockade.training import budgeting
 from stockade.training.objectives.default import AutoAt
 from stockade.training.objectives.one_step import Standard
 
-pytestmark = pytest.mark.filterwarnings("ignore::stockade.StockadeWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::stockade.StockadeWarning"),
+    pytest.mark.usefixtures("short_blind_search"),
+]
 DATA = shaded_images()
 QUICK = {"generated-data": "generated-data:width=8,sampling_steps=2,ratio=0.2", "free-at": "free-at:replays=2"}
 # The others are in test_distillation.py and test_doubtful_data.py.

@@ -183,9 +183,14 @@ def tune(
         tuned, seconds, twins["tuned"] = exact
         used += ["channels last", "folded batch norm"] if anatomy.folds else ["channels last"]
     # An undefended network's gradient is so chaotic that any rounding turns it by 30 degrees, and it still serves.
-    if heavy and (rough := attempt(torch.bfloat16, 0.05, 0.7)):
+    if heavy and may_gain_from_bfloat16(probe.device) and (rough := attempt(torch.bfloat16, 0.05, 0.7)):
         return replace(tuned, rough_forward=rough[0].forward), (*used, "bfloat16"), twins | {"rough": rough[2]}
     return tuned, tuple(used), twins
+
+
+def may_gain_from_bfloat16(device: torch.device) -> bool:
+    """An x86 processor without AVX-512 emulates it over ten times slower, and even a trial would be costly."""
+    return device.type != "cpu" or torch.backends.cpu.get_cpu_capability() != "AVX2"
 
 
 def _trial(model: Classifier, probe: Tensor, timed: bool) -> tuple[Slope, float]:

@@ -28,6 +28,7 @@ _BOOKKEEPING = (
     *(f"{module}.{name}" for module in ("pathlib", "pathlib._local") for name in ("PosixPath", "WindowsPath")),
 )
 
+_OLD_FORMAT = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")  # such a file begins with this, pickled
 _USUAL_HEADS = r"(fc|head|heads|classifier|cls_classifier)(\.\w+)?"
 
 
@@ -179,13 +180,15 @@ def _read(path: Path) -> Any:
     except InputError:
         raise
     except Exception as error:  # a damaged file can raise almost anything
-        raise InputError(f"{path} {_diagnose(error)}") from error
+        raise InputError(f"{path} {_diagnose(error, start)}") from error
 
 
-def _diagnose(error: Exception) -> str:
+def _diagnose(error: Exception, start: bytes) -> str:
     resave = "If you trust it, open it yourself and save only the weights: torch.save(model.state_dict(), path)."
     if match := re.search(r"GLOBAL ([\w.]+)", str(error)):
         return f"holds a whole pickled model or other objects ({match[1]}), and reading those could run code. {resave}"
+    if _OLD_FORMAT in start and "zipfile format" in str(error):
+        return f"is in the format from before PyTorch 1.6, which PyTorch no longer reads safely. {resave}"
     if "TorchScript" in str(error):
         return f"is a TorchScript program, and stockade runs no code from a weights file. {resave}"
     # PyTorch's own advice for a file that it cannot unpickle is to read it unsafely.

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from stockade.core.borrowing import copy_of, evaluating, in_eval_mode, same_draws
 from stockade.core.classifier import Classifier, Slope
-from stockade.core.tuning import Anatomy, TunedCopy, agrees, levers
+from stockade.core.tuning import Anatomy, TunedCopy, agrees, levers, may_gain_from_bfloat16
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,8 @@ def choose_speed(model: nn.Module, probe: Tensor, exact: bool = False) -> Speed:
     with same_draws(probe.device):
         seconds = _seconds(model, probe, best, anatomy.heavy)  # it also gives fresh batch norms something to fold
         expected = _slope(model, probe, best)
-        for bfloat16 in (False, True) if anatomy.heavy and not exact else (False,):
+        worth_trying = anatomy.heavy and not exact and may_gain_from_bfloat16(probe.device)
+        for bfloat16 in (False, True) if worth_trying else (False,):
             for speed in (Speed(True, bfloat16), Speed(True, bfloat16, reshape=True)):
                 try:
                     trial = copy_of(model)
