@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from stockade.core.borrowing import copy_of
-from stockade.core.tuning import Anatomy
+from stockade.core.tuning import Anatomy, may_gain_from_bfloat16
 from stockade.privacy.layerwise import Layerwise, Part, Rows
 from stockade.privacy.probes import noise_images, stateless
 
@@ -122,6 +122,8 @@ def choose_clipper(model: nn.Module, shape: tuple[int, ...], copies: int, device
 def _quicker(exact: Clipper, shape: tuple[int, ...]) -> Clipper:
     """The same in bfloat16, if that is faster and points about the same way."""
     device, rough = exact.weights[0].device, replace(exact, bfloat16=True)
+    if not may_gain_from_bfloat16(device):
+        return exact
     records, labels = torch.rand(exact.size, *shape, device=device), torch.arange(exact.size, device=device) % 2
 
     def tried(clipper: Clipper) -> tuple[float, Tensor]:
