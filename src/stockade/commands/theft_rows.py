@@ -63,5 +63,5 @@ class TheftRow:
             return report.to_dict()
 
         report, place = kept_or_made(trial, [self.attack, *self.guards], self.settings, model, None, seed, run)
-        keys = "images", "curve", "honest", "victim_accuracy", "seconds", "warnings"
+        keys = "images", "curve", "honest", "seconds", "warnings"
         return {key: report[key] for key in keys} | {"seed": seed, "folder": place}

@@ -32,13 +32,14 @@ class TheftTable(ComparisonReport):
             for budget in sorted({point["queries"] for point in points})
         ]
         if done:
-            honest = [run["honest"] or {"accuracy": run["victim_accuracy"]} for run in done]
+            honest = [run["honest"] or {} for run in done]
             row["honest"] = {key: mean(one[key] for one in honest) for key in honest[0]}
         return row
 
     def cells(self) -> list[list[str]]:
         attackers = sorted({name for row in self.rows for point in row["curve"] for name in point["accuracy"]})
         costs = {
+            "bare_accuracy": ("Bare accuracy", percent),
             "accuracy": ("Honest accuracy", percent),
             "labels_changed": ("Labels changed", percent),
             "distortion": ("Distortion", "{:.2f}".format),
