@@ -34,9 +34,7 @@ from stockade.core.ranks import Ranks, current_ranks
 from stockade.core.subject import Subject, counting
 from stockade.core.threats import Threat
 from stockade.reports.examples import check_png
-from stockade.reports.robustness import RobustnessReport, figures, finding, percent
-
-NEAR_CHANCE = "Clean accuracy is about what guessing gives"
+from stockade.reports.robustness import NEAR_CHANCE, RobustnessReport, figures, finding, percent
 
 
 class Options(Naming, total=False):

@@ -12,7 +12,6 @@ from typing import Any, Unpack
 import torch
 
 from stockade.commands.auditing import audit
-from stockade.commands.examination import NEAR_CHANCE
 from stockade.commands.holding_out import shuffled, split, without_copies
 from stockade.commands.inputs import (
     ModelName,
@@ -48,7 +47,7 @@ from stockade.files.folder import save_model
 from stockade.guards.fitting import after, check_stack, fit_guard, is_calibrated, resolve_guard
 from stockade.guards.lesson import Lesson
 from stockade.reports.guarding import GuardReport
-from stockade.reports.robustness import percent
+from stockade.reports.robustness import NEAR_CHANCE, percent
 from stockade.reports.theft import honest_sentence
 
 _DEFAULT = "mahalanobis"

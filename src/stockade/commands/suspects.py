@@ -12,7 +12,6 @@ import torch
 from stockade.backdoors.encoders.adapter import as_encoder, is_encoder
 from stockade.backdoors.finding import Finding, Scanner
 from stockade.backdoors.suspect import Suspect, answers
-from stockade.commands.examination import NEAR_CHANCE
 from stockade.commands.holding_out import distinct, shuffled
 from stockade.commands.inputs import HEADLESS, ModelName, Naming, frozen_copy, input_settings, open_images, open_model
 from stockade.commands.trainee import is_untrained
@@ -26,7 +25,7 @@ from stockade.core.progress import Deadline, OutOfTime
 from stockade.core.ranks import require_one_process
 from stockade.core.subject import Subject, count_outputs
 from stockade.files.folder import CARD_FILE, is_model_folder, read_card, read_json
-from stockade.reports.robustness import percent
+from stockade.reports.robustness import NEAR_CHANCE, percent
 
 FEWEST_IMAGES = 10
 OUT_OF_TIME = Finding(verdict="inconclusive", reason="Time ran out before the search was done. Raise --minutes.")

@@ -5,13 +5,12 @@ from typing import Any
 
 import torch
 
-from stockade.commands.examination import NEAR_CHANCE
 from stockade.commands.trainee import Trainee
 from stockade.core import catalogue
 from stockade.core.images import Images
 from stockade.core.model import Model
 from stockade.core.threats import Threat
-from stockade.reports.robustness import RobustnessReport
+from stockade.reports.robustness import NEAR_CHANCE, RobustnessReport
 from stockade.training.combination import Combination
 from stockade.training.course import Course
 from stockade.training.loop import History

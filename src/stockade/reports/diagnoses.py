@@ -7,7 +7,7 @@ from typing import Literal
 from stockade.reports.backdoors import ScanReport
 from stockade.reports.leakage import LeakReport
 from stockade.reports.report import Report
-from stockade.reports.robustness import RobustnessReport, percent
+from stockade.reports.robustness import NEAR_CHANCE, RobustnessReport, percent
 from stockade.reports.screening import ScreenReport
 
 # Both from the most serious to the least.
@@ -65,8 +65,7 @@ Reading = tuple[Status, str, str | None]
 
 
 def _robustness(report: RobustnessReport, said: Spelling) -> Reading:
-    classes = len(report.tally.images.class_names or report.per_class)
-    if report.images and report.clean_accuracy <= 0.1 + 0.9 / max(classes, 2):
+    if any(warning.startswith(NEAR_CHANCE) for warning in report.warnings):
         return "doubtful", "The model does little better than guessing, even with no attack", None
     # An unfinished search only makes a low figure more certain.
     fragile = report.robust_correct < report.clean_correct / 2

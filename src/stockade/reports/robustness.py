@@ -15,6 +15,8 @@ from stockade.core.threats import Threat
 from stockade.reports.examples import write_npz, write_pngs
 from stockade.reports.report import NOT_JSON, Report, Writers
 
+NEAR_CHANCE = "Clean accuracy is about what guessing gives"  # how that warning begins
+
 
 @dataclass(kw_only=True, repr=False, eq=False)
 class RobustnessReport(Report):
