@@ -75,6 +75,13 @@ def test_a_failed_part_is_shown_and_passes_no_gate_and_the_rest_finish(no_scan):
     )
 
 
+def test_the_fix_for_a_guarded_model_trains_a_new_one(no_scan):
+    guarded = stockade.guard(victim(), DATA, method="top-k").model
+    fixes = [stockade.checkup(model, DATA, Linf(0.3), first=8).findings[0]["command"] for model in (victim(), guarded)]
+    ending = " --data TRAINING-IMAGES --test-data TEST-IMAGES --eps 0.3 --out runs/hardened"
+    assert fixes == [f"stockade train --model MODEL{ending}", f"stockade train{ending}"]
+
+
 def test_wrong_labels_are_a_doubt_and_no_verdict(no_scan):
     report = stockade.checkup(victim(), (DATA[0], (DATA[1] + 1) % 3), first=40)
     assert statuses(report)["audit"] == "doubtful"
@@ -93,7 +100,7 @@ def test_a_model_that_memorised_its_images_leaks(no_scan, monkeypatch):
 def test_out_of_time_nothing_is_clear_and_no_gate_passes(tmp_path):
     options = {"train_data": shaded_images(600), "minutes": 1e-6, "min_robust": 0, "out": tmp_path}
     report = stockade.checkup(victim(), DATA, Linf(0.001), **options)
-    assert set(statuses(report).values()) <= {"unfinished", "doubtful"}
+    assert set(statuses(report).values()) == {"unfinished"}
     assert report.passed is False
 
 

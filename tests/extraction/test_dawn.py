@@ -2,7 +2,7 @@ import hmac
 
 import pytest
 import torch
-from guarding import DATA, context_of
+from guarding import DATA, context_of, victim
 from toys import small_cnn
 
 import stockade
@@ -79,3 +79,10 @@ def test_the_key_is_not_the_seeds_and_one_dawn_is_enough():
     assert not torch.equal(*keys)
     with pytest.raises(stockade.InputError, match="once"):
         stockade.guard(small_cnn(classes=3), DATA, method=["dawn", "dawn"], audited=0)
+
+
+def test_force_never_replaces_the_only_copy_of_a_key(tmp_path):
+    first = stockade.guard(victim(), DATA, method="dawn", out=tmp_path).model
+    with pytest.raises(stockade.InputError, match="only key"):
+        stockade.guard(victim(), DATA, method="top-k", out=tmp_path, force=True)
+    assert stockade.load(tmp_path / "model").digest() == first.digest()

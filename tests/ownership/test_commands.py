@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from guarding import DATA, victim
 from owned import OTHER, OWN, marked, trained
 from safetensors import safe_open
 from safetensors.torch import save_file
@@ -240,3 +241,12 @@ def test_a_robust_model_is_marked_under_attack():
 def test_mistakes_are_named(call, message):
     with pytest.raises(InputError, match=message):
         call()
+
+
+def test_a_save_that_fails_leaves_the_earlier_key_in_place(tmp_path, monkeypatch):
+    first, second = (stockade.mark(victim(), DATA, method="auto-mark:steps=2") for _ in range(2))
+    first.save(tmp_path)
+    monkeypatch.setattr(second, "save_model", lambda model, path: Path("/dev/full").write_text("x"))
+    with pytest.raises(stockade.InputError, match="could not be saved"):
+        second.save(tmp_path, force=True)
+    assert read_key(tmp_path).key == first.key.key

@@ -8,13 +8,14 @@ from torch import nn
 
 import stockade
 from stockade.core.images import Images
+from stockade.core.keys import Key
 from stockade.core.model import Model
 from stockade.files.keys import read_key, write_key
 from stockade.ownership.commitment import commitment_to
 from stockade.ownership.ewe import entanglement, soft_nearest_neighbours
 from stockade.ownership.outputs import OutputWatermark, correlation
 from stockade.ownership.roles import Accused
-from stockade.ownership.triggers import FrontierStitching
+from stockade.ownership.triggers import FrontierStitching, TriggerSet
 
 UCHIDA, DEEPSIGNS = ("uchida:steps=100", "cnn"), ("deepsigns:steps=150", "mlp")
 
@@ -200,3 +201,12 @@ def test_the_output_watermark_runs_and_refuses_classifiers(tmp_path):
         method.embed(trained(), inputs, device="cpu")
     with pytest.raises(stockade.InputError, match="in Python"):
         stockade.verify(trained(), key=tmp_path / "key")
+
+
+def test_a_key_file_cannot_choose_the_labels_of_keyed_textures():
+    key = Key(bytes(32))
+    honest, forged = (
+        TriggerSet().drawn(key, (1, 8, 8), 10, tensors, "fresh")[1]
+        for tensors in ({}, {"truths": torch.arange(100) % 10})
+    )
+    assert torch.equal(honest, forged)

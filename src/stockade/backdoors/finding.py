@@ -12,6 +12,7 @@ from stockade.backdoors.suspect import Suspect
 from stockade.backdoors.trigger import Aim, Trigger
 
 Verdict = Literal["backdoored", "clean", "inconclusive"]
+TIME_RAN_OUT = "Time ran out before the search was done. Raise --minutes."
 LEVEL = 0.05  # of the named scanners' tests
 FEWEST_REFERENCES = math.ceil(1 / LEVEL) - 1  # clean models, for a rank among them to reach that level
 FEWEST_CLASSES = 5  # among which an outlier can be told

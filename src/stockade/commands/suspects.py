@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from stockade.backdoors.encoders.adapter import as_encoder, is_encoder
-from stockade.backdoors.finding import Finding, Scanner
+from stockade.backdoors.finding import TIME_RAN_OUT, Finding, Scanner
 from stockade.backdoors.suspect import Suspect, answers
 from stockade.commands.holding_out import distinct, shuffled
 from stockade.commands.inputs import HEADLESS, ModelName, Naming, frozen_copy, input_settings, open_images, open_model
@@ -28,7 +28,7 @@ from stockade.files.folder import CARD_FILE, is_model_folder, read_card, read_js
 from stockade.reports.robustness import NEAR_CHANCE, percent
 
 FEWEST_IMAGES = 10
-OUT_OF_TIME = Finding(verdict="inconclusive", reason="Time ran out before the search was done. Raise --minutes.")
+OUT_OF_TIME = Finding(verdict="inconclusive", reason=TIME_RAN_OUT)
 _MOST_IMAGES, _MOST_VALUES = 2500, 2**27  # that a scan uses; it holds them in memory as floats
 
 

@@ -33,7 +33,7 @@ from stockade.core.ranks import require_one_process
 from stockade.core.subject import count_outputs
 from stockade.extraction.dawn import Dawn
 from stockade.extraction.oracle import Oracle
-from stockade.files.evidence import read_evidence
+from stockade.files.evidence import EVIDENCE_FILE, read_evidence
 from stockade.files.folder import is_model_folder
 from stockade.files.keys import read_key
 from stockade.files.models import load
@@ -139,6 +139,13 @@ def verify(
         warnings.append("These are your own weights from before marking, which carry no watermark.")
     if evidence.verdict == "copy" and commitment is None:
         notes.append("The verdict counts only if the key was fixed beforehand. Show that with --commitment.")
+    if evidence.verdict == "copy" and "truths" in secret.tensors:
+        notes.append("The verdict holds only if the key's images have the true labels that it stores. Check them.")
+    if evidence.verdict == "copy" and state is not None:
+        notes.append(
+            "The verdict holds only if this client really sent these queries and got these labels. "
+            f"Have the SHA-256 of {EVIDENCE_FILE} dated at intervals."
+        )
     settings = input_settings(model, None if opened is None else given, data, images, naming)
     settings |= {"method": catalogue.spell(secret.method), "key": describe(key), "state": describe(state)}
     settings |= {"references": list(map(describe, listed(references))), "after": removal and catalogue.spell(removal)}

@@ -81,7 +81,7 @@ class TriggerSet(Embedded):
         self, key: Key, shape: tuple[int, ...], classes: int, bases: dict[str, Tensor], use: str
     ) -> tuple[Tensor, Tensor]:
         """The 8-bit triggers and their labels."""
-        truths = bases.get("truths")
+        truths = None if self.kind == "unrelated" else bases["truths"]  # or a key file could choose the labels
         if self.labels == "keyed":
             labels = keyed_labels(key, self.triggers, classes, truths)
         else:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from stockade.backdoors.finding import TIME_RAN_OUT
 from stockade.reports.backdoors import ScanReport
 from stockade.reports.leakage import LeakReport
 from stockade.reports.report import Report
@@ -36,6 +37,9 @@ class Spelling:
     data: str
     train_data: str
     threat: str
+    trainable: str  # the model after a space, or nothing where `train` could not start from it
+    lessons: str  # the options that give `train` its labelled images
+    scoring: str  # and any labelled ones to score on
     saved: Callable[[str], str]  # the path of a file in the checkup's folder
 
     def again(self, part: str) -> str:
@@ -57,7 +61,7 @@ def diagnose(report: Report, spelling: Spelling) -> Diagnosis:
     """A part with a warning is never clear."""
     status, title, fix = _READINGS[report.command](report, spelling)
     status = "doubtful" if status == "clear" and report.warnings else status
-    command = fix or (None if status == "clear" else spelling.again(report.command))
+    command = fix or (None if status in ("clear", "problem") else spelling.again(report.command))
     return Diagnosis(report.command, status, title, report.finding, command, report.warnings)
 
 
@@ -71,8 +75,9 @@ def _robustness(report: RobustnessReport, said: Spelling) -> Reading:
     fragile = report.robust_correct < report.clean_correct / 2
     if fragile or (report.finished and report.robust_accuracy < (report.min_robust or 0)):
         title = "Small changes to an image fool the model" if fragile else "The model is less robust than the gate asks"
-        inputs = f"{said.model} --data {said.train_data} --test-data {said.data}{said.reading}"
-        return "problem", title, f"stockade train {inputs} {said.threat} --out runs/hardened"
+        inputs = f"{said.trainable} {said.lessons}{said.scoring}{said.reading} {said.threat}"
+        # No training method has an L1 form.
+        return "problem", title, None if report.norm == "l1" else f"stockade train{inputs} --out runs/hardened"
     if not report.finished:
         return "unfinished", "The audit did not finish", None
     return "clear", f"{percent(report.robust_accuracy)} of the images stay right under attack", None
@@ -84,6 +89,8 @@ def _backdoor(report: ScanReport, said: Spelling) -> Reading:
         return "problem", "The model holds a backdoor", f"stockade repair {inputs} --out runs/repaired"
     if report.verdict == "clean":
         return "clear", "No backdoor was found", None
+    if report.reason == TIME_RAN_OUT:
+        return "unfinished", "The backdoor scan did not finish", None
     return "doubtful", "The backdoor scan is inconclusive", None
 
 
@@ -91,8 +98,12 @@ def _poison(report: ScreenReport, said: Spelling) -> Reading:
     if not report.flagged:
         return "clear", "No poisoned training images were found", None
     kept = said.saved("screen/keep.csv" if report.root else "screen/keep.npz")
-    fix = f"stockade train --data {kept} --test-data {said.data}{said.reading} --out runs/retrained"
-    return "problem", f"{len(report.flagged):,} training images look poisoned", fix
+    fix = f"stockade train --data {kept}{said.scoring}{said.reading} --out runs/retrained"
+    return (
+        "problem",
+        f"{len(report.flagged):,} training images look poisoned",
+        None if report.kept.labels is None else fix,
+    )
 
 
 def _leak(report: LeakReport, said: Spelling) -> Reading:

@@ -27,7 +27,7 @@ def keep_earlier_key(folder: Path) -> list[str]:
     try:
         for name, path in zip(KEY_FILES, free, strict=True):
             if os.path.lexists(folder / name):
-                (folder / name).rename(path)
+                path.hardlink_to(folder / name)  # not moved, so that a save which fails leaves it in place
     except OSError as error:
         raise InputError(f"The earlier key in {folder} could not be set aside: {error.strerror}.") from error
     return [f"The earlier key was kept as {free[0].name}. Models that were marked with it still need it."]

@@ -73,6 +73,10 @@ class Report:
             not folders or any((folder / name).is_file() for name in cls.signs_of_a_run),
             f"{folder} holds a folder {', '.join(folders)} that is no earlier result. Choose another --out.",
         )
+        require(
+            "model" not in folders or not _holds_only_key(folder),
+            f"{folder / 'model'} holds dawn's only key, which its evidence needs. Move it, or choose another --out.",
+        )
 
     def conclude(self, started: float, out: str | Path | None, force: bool) -> Self:
         """The end of every command: stop the clock, save if asked to, and issue the warnings."""
@@ -112,3 +116,8 @@ class Report:
         (folder / "report.html").write_text(self.to_html(), encoding="utf-8", errors="replace")
         text = json.dumps(self.to_dict(), indent=2, allow_nan=False, default=lambda number: number.item())
         (folder / "report.json").write_text(text + "\n", encoding="utf-8")
+
+
+def _holds_only_key(folder: Path) -> bool:
+    card = folder / "model" / "stockade.json"
+    return card.is_file() and b'"id": "dawn"' in card.read_bytes() and not (folder / "key.safetensors").exists()
