@@ -2,16 +2,19 @@ from dataclasses import replace
 
 import pytest
 import torch
-from lessons import CPU
+from guarding import victim
+from lessons import CPU, shaded_images
 from owned import OTHER, OWN, Constant, key, marked, owner, permuted, references, suspect, trained
 from torch import nn
 
 import stockade
+from stockade.commands.owners import owner_of
 from stockade.core.images import Images
 from stockade.core.keys import Key
 from stockade.core.model import Model
 from stockade.files.keys import read_key, write_key
 from stockade.ownership.commitment import commitment_to
+from stockade.ownership.default import AutoMark
 from stockade.ownership.ewe import entanglement, soft_nearest_neighbours
 from stockade.ownership.outputs import OutputWatermark, correlation
 from stockade.ownership.roles import Accused
@@ -210,3 +213,22 @@ def test_a_key_file_cannot_choose_the_labels_of_keyed_textures():
         for tensors in ({}, {"truths": torch.arange(100) % 10})
     )
     assert torch.equal(honest, forged)
+
+
+@pytest.mark.parametrize(
+    ("spoiling", "rates", "taken"), [(1, [0.005, 0.015], 0.015), (0.01, [0.005, 0.015], 0.005), (0, [0.005], 0.005)]
+)
+def test_the_default_takes_a_bolder_rate_only_where_labels_are_kept(spoiling, rates, taken, monkeypatch):
+    tried = []
+
+    def marked(method, owner, key):
+        model = owner.copy()
+        model.rate = method.rate
+        tried.append(method.rate)
+        if method.rate > spoiling:
+            model.network.head.bias.data[0] += 1000
+        return model
+
+    monkeypatch.setattr(AutoMark, "_marked", marked)
+    owner = owner_of(victim(), Images.of(*shaded_images(1000)), 0, torch.device("cpu"))
+    assert (AutoMark().make(owner, Key(bytes(32))).model.rate, tried) == (taken, rates)
