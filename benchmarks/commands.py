@@ -20,7 +20,10 @@ from common import print_row, reference, timed
 
 import stockade
 from stockade import L2, Linf
+from stockade.core.classifier import Classifier
 from stockade.core.model import Model
+from stockade.files.data import read_images
+from stockade.files.folder import save_model
 from stockade.reports.examples import write_set
 
 # name: data set, side, classes, images
@@ -91,13 +94,16 @@ def inputs(nets, name, side, classes, count):
         for part in (slice(learned), slice(learned, learned + count), slice(learned + count, None))
     )
     options = {"epochs": 3 if side > 32 else 6, "batch_size": 32, "schedule": "triangle", "rate": 0.05}
-    return stockade.train("small-cnn", first, **options).model, second, third
+    model = stockade.train("small-cnn", first, **options).model
+    if side > 32 or classes == 1000:  # so short a run leaves it near chance, which most commands refuse
+        second, third = ((part, Classifier(model, 32)(part).argmax(1)) for part, _ in (second, third))
+    return model, second, third
 
 
 def command_line(model, data, folder):
     """The seconds of --help, and of an audit of 20 images in a new process beside the same call in this one."""
-    stockade.files.folder.save_model(model, folder / "model")
-    write_set(folder / "data.npz", stockade.files.data.read_images(data))
+    save_model(model, folder / "model")
+    write_set(folder / "data.npz", read_images(data))
     audit = f"audit --model {folder}/model --data {folder}/data.npz --first 20 --eps 2/255 --out {folder}/cli --force"
     for line in ("--help", audit):
         run = functools.partial(subprocess.run, [sys.executable, "-m", "stockade", *line.split()], capture_output=True)

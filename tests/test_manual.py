@@ -24,6 +24,7 @@ from torch import nn
 import stockade
 from stockade.cli import main
 from stockade.cli.app import app
+from stockade.commands.serving import serve
 from stockade.core import catalogue
 
 pytestmark = pytest.mark.filterwarnings("ignore::stockade.StockadeWarning")
@@ -149,7 +150,7 @@ def prepared(files, tmp_path, monkeypatch):
         @functools.cache
         def url():
             with monkeypatch.context() as patch:
-                patch.setattr(stockade, "serve", stockade.commands.serve)
+                patch.setattr(stockade, "serve", serve)
                 found = stack.enter_context(serving("runs/plain/model"))
             allowed.add(("127.0.0.1", urlsplit(found).port))
             return found
