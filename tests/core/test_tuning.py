@@ -22,6 +22,7 @@ def prepared(model, pixels):
 def pretend_timings(monkeypatch, *seconds):
     trial, left = tuning._trial, iter(seconds)
     monkeypatch.setattr(tuning, "_trial", lambda model, probe, timed: (trial(model, probe, False)[0], next(left)))
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
 
 
 def slope(classifier, pixels):
@@ -68,6 +69,12 @@ def test_a_stock_resnet_takes_every_lever(monkeypatch):
     assert subject.levers == ("channels last", "folded batch norm", "bfloat16")
     assert subject.tuned.rough(pixels).dtype == torch.float32
     assert torch.allclose(subject.tuned.rough(pixels), model(pixels), atol=0.1)
+
+
+def test_bfloat16_is_not_tried_where_it_is_emulated(monkeypatch):
+    pretend_timings(monkeypatch, 1.0, 1.0, 1.0)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+    assert "bfloat16" not in prepared(torchvision.models.resnet18().eval(), torch.rand(2, 3, 32, 32)).levers
 
 
 def test_a_slower_lever_is_dropped(monkeypatch):
