@@ -186,7 +186,7 @@ def test_correlation_ignores_a_white_blank():
 def test_the_output_watermark_is_faint_and_found_only_where_it_is():
     inputs = nn.functional.interpolate(nn.functional.avg_pool2d(OWN[:600].pixels(), 2), 16, mode="bilinear")
     blur = nn.AvgPool2d(3, 1, 1)
-    method, fresh = OutputWatermark(steps=300), inputs[500:]
+    method, fresh = OutputWatermark(), inputs[500:]
     served, secret = method.embed(blur, inputs[:500], device="cpu")
     assert -10 * (served(fresh) - blur(fresh)).square().mean().log10() > 30
     assert method.verify(served, fresh, secret).value > 0.9

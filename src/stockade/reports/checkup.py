@@ -32,8 +32,10 @@ class CheckupReport(Report):
         clear = sum(one.status == "clear" for one in found)
         if problems:
             finding = f"The checkup found {len(problems)} problem{'s' * (len(problems) > 1)}."
+        elif clear == len(found):
+            finding = "The checkup found no problem."
         else:
-            finding = f"The checkup found no problem in the {clear} of its {len(found)} parts that gave a clear result."
+            finding = f"The checkup found no problem, but only {clear} of its {len(found)} parts gave a clear result."
         finding += f" {len(unsettled)} gave no clear result." * bool(problems and unsettled)
         warnings = [f"{one.title}. {one.detail}" for one in unsettled if one.status != "doubtful"]
         return cls(command="checkup", finding=finding, findings=list(map(asdict, found)), warnings=warnings, **rest)
