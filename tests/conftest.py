@@ -14,6 +14,21 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def key_source():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("stockade.core.keys.secrets", SimpleNamespace(token_bytes=(source := random.Random(0)).randbytes))
+        yield source
+
+
+@pytest.fixture(autouse=True)
+def same_keys_in_any_order(key_source):
+    """Keys come from the operating system too. A module's fixtures run between tests, so it is seeded on both sides."""
+    key_source.seed(1)
+    yield
+    key_source.seed(0)
+
+
 @pytest.fixture(autouse=True)
 def same_draws(monkeypatch):
     """Guards and private training draw from the operating system, which would make tests differ from run to run."""

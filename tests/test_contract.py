@@ -87,7 +87,7 @@ QUICK = {
     "lira": "shadows=4",
     "canary-audit": "canaries=20,guesses=5",
     "baffle": "validators=3,quorum=2",
-    "conferrable": "points=10,models=1,epochs=1,steps=20,rate=0.05,eps=0.4,threshold=0",
+    "conferrable": "points=60,models=1,epochs=1,steps=20,rate=0.05,eps=0.4,threshold=0",
     "deep-judge": "seeds=20,neurons=4,steps=2",
     "ipguard": "points=10,steps=30,rate=0.05,margin=0.1",
     "ewe": "steps=4,triggers=10,rounds=1",
