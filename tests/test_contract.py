@@ -10,8 +10,8 @@ from guarding import DATA, victim
 
 import stockade
 from stockade.cli import main
-from stockade.commands.listing import GIVEN_AS
 from stockade.core import catalogue
+from stockade.core.catalogue import GIVEN_AS
 from stockade.core.images import Images
 from stockade.files.folder import save_model
 from stockade.reports.examples import write_set

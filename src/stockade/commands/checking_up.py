@@ -29,6 +29,7 @@ from stockade.commands.inputs import (
 from stockade.commands.leaking import leak
 from stockade.commands.scanning import scan
 from stockade.commands.screening import check_apart, root_of, screen
+from stockade.commands.trainee import why_unchangeable
 from stockade.core.borrowing import borrowed, choose_device, isolated
 from stockade.core.errors import InputError, StockadeWarning, first_line, require
 from stockade.core.guarded import Guarded
@@ -40,7 +41,6 @@ from stockade.core.threats import Threat
 from stockade.reports.checkup import CheckupReport
 from stockade.reports.diagnoses import Diagnosis, Spelling, diagnose, unexamined
 from stockade.reports.report import Report
-from stockade.training.objectives.dpa import Votes
 
 # In running order, each with its weight in the time that is left. What one does not use passes to the next.
 _SHARES = {"audit": 3, "scan": 4, "leak": 1, "screen": 2}
@@ -109,13 +109,12 @@ def checkup(
     elif learned.labels is None:
         lacking["leak"] = "It needs labels for --train-data."
 
-    spelling = _spelling(model, data, train_data, threat, naming, outputs, out)
-    if isinstance(opened, Guarded) or any(isinstance(edit, Votes) for edit in opened.edits):
-        spelling = replace(spelling, trainable="")
-    if images.labels is None:
-        spelling = replace(spelling, scoring="")
-    if learned is not None and learned.labels is None:
-        spelling = replace(spelling, lessons="--data LABELLED-TRAINING-IMAGES")
+    spelling = replace(
+        _spelling(model, data, train_data, threat, naming, outputs, out),
+        trainable=not (isinstance(opened, Guarded) or why_unchangeable(opened)),
+        data_labelled=images.labels is not None,
+        train_data_labelled=learned is None or learned.labels is not None,
+    )
     found = [unexamined(part, "skipped", why, spelling) for part, why in lacking.items()]
     reports: dict[str, Any] = dict.fromkeys(_SHARES)
     waiting = [part for part in _SHARES if part not in lacking]
@@ -181,17 +180,12 @@ def _spelling(
                 words += [f" --{name} {word(one, name.upper())}" for one in values]
         return "".join(words)
 
-    named = f"--model {word(model, 'MODEL')}{options('weights', 'mean', 'std', 'logits', 'guard')}"
-    others, members = word(data, "TEST-IMAGES"), word(train_data, "TRAINING-IMAGES")
     return Spelling(
-        model=named,
-        trainable=f" {named}",
-        lessons=f"--data {members}",
-        scoring=f" --test-data {others}",
+        model=f"--model {word(model, 'MODEL')}{options('weights', 'mean', 'std', 'logits', 'guard')}",
         reading=options("classes", "size"),
         outputs=f" --outputs {outputs}" if outputs else "",
-        data=others,
-        train_data=members,
+        data=word(data, "TEST-IMAGES"),
+        train_data=word(train_data, "TRAINING-IMAGES"),
         threat=f"--eps {format_eps(threat.eps)}" + f" --norm {threat.norm}" * (threat.norm != "linf"),
         saved=lambda name: word(Path(out or "OUT", name), ""),
     )

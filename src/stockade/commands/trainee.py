@@ -9,7 +9,7 @@ from stockade.backdoors.encoders.adapter import as_encoder, is_encoder
 from stockade.commands.inputs import HEADLESS, ModelName, Naming, open_images, open_labelled, open_model
 from stockade.core.borrowing import copy_of, unwrapped
 from stockade.core.classifier import Classifier
-from stockade.core.errors import require
+from stockade.core.errors import InputError, require
 from stockade.core.guarded import Guarded
 from stockade.core.heads import find_heads, resize_heads
 from stockade.core.images import Images
@@ -107,15 +107,17 @@ def is_untrained(name: object, naming: Naming) -> bool:
     return isinstance(name, str) and zoo.knows(name) and naming.get("weights") is None
 
 
+def why_unchangeable(model: Model) -> str | None:
+    if any(isinstance(layer, torch.jit.ScriptModule) for layer in model.modules()):
+        return "A TorchScript model cannot be changed. Give its Python class and its weights."
+    if any(isinstance(edit, Votes) for edit in model.edits):
+        return "The model was trained with dpa, and changing it would void its certificate. Train a new one."
+    return None
+
+
 def check_changeable(model: Model) -> None:
-    require(
-        not any(isinstance(layer, torch.jit.ScriptModule) for layer in model.modules()),
-        "A TorchScript model cannot be changed. Give its Python class and its weights.",
-    )
-    require(
-        not any(isinstance(edit, Votes) for edit in model.edits),
-        "The model was trained with dpa, and changing it would void its certificate. Train a new one.",
-    )
+    if why := why_unchangeable(model):
+        raise InputError(why)
 
 
 def _own_copy(name: ModelName, naming: Naming, device: torch.device) -> Model:

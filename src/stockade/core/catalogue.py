@@ -218,7 +218,40 @@ CATALOGUE = {
     "model-replacement": ("client-attack", "federated.attacks.ModelReplacement"),
 }
 
-_GIVEN_WITH = ("attack-addon", "report-addon", "training-addon", "model-edit", "round-gate")
+# role: how its methods are named, in the order of the reference
+GIVEN_AS = {
+    "audit": "audit --method",
+    "attack": "attack --method",
+    "attack-addon": "attack --with",
+    "report-addon": "audit --with, attack --with",
+    "objective": "train --method",
+    "training-addon": "train --with",
+    "model-edit": "train --with",
+    "purifier": "guard --method",
+    "detector": "guard --method",
+    "scanner": "scan --method",
+    "repair": "repair --method",
+    "screener": "screen --method",
+    "backdoor": "plant --method",
+    "poison": "plant --method",
+    "encoder-edit": "scan --encoder, repair --encoder",
+    "encoder-objective": "train --method",
+    "encoder-scanner": "scan --method",
+    "encoder-repair": "repair --method",
+    "encoder-backdoor": "plant --method",
+    "private-objective": "train --method",
+    "leak-test": "leak --method",
+    "aggregator": "federate --method",
+    "round-gate": "federate --with",
+    "client-attack": "federate --attack",
+    "extraction": "steal --method",
+    "extraction-defence": "guard --method",
+    "monitor": "guard --method",
+    "watermark": "mark --method, train --with",
+    "fingerprint": "mark --method, train --with",
+    "picture-watermark": "",  # in Python only
+    "removal": "verify --after",
+}
 
 
 def ids(role: str | None = None) -> list[str]:
@@ -311,11 +344,8 @@ def _listed(name: str, role: str) -> type:
         return method_class(name)
     if name in CATALOGUE:
         its_role = CATALOGUE[name][0]
-        flag = (
-            "--with"
-            if its_role in _GIVEN_WITH
-            else {"client-attack": "--attack", "removal": "--after"}.get(its_role, "--method")
-        )
+        usual = GIVEN_AS[its_role].partition(",")[0]
+        flag = next((flag for flag in ("--with", "--attack", "--after") if flag in usual), "--method")
         problem = f"{name} has the role {its_role}, not {role}, and is given as {flag} {name}."
     else:
         guesses = difflib.get_close_matches(name, ids(role), n=1)

@@ -37,10 +37,17 @@ class Spelling:
     data: str
     train_data: str
     threat: str
-    trainable: str  # the model after a space, or nothing where `train` could not start from it
-    lessons: str  # the options that give `train` its labelled images
-    scoring: str  # and any labelled ones to score on
     saved: Callable[[str], str]  # the path of a file in the checkup's folder
+    trainable: bool = True  # whether `train` can start from the model
+    data_labelled: bool = True
+    train_data_labelled: bool = True
+
+    def training(self, data: str | None = None, fine_tune: bool = False) -> str:
+        """The start of a `train` command, by default on the training images."""
+        start = f" {self.model}" * (fine_tune and self.trainable)
+        data = data or (self.train_data if self.train_data_labelled else "LABELLED-TRAINING-IMAGES")
+        scoring = f" --test-data {self.data}" * self.data_labelled
+        return f"stockade train{start} --data {data}{scoring}{self.reading}"
 
     def again(self, part: str) -> str:
         inputs = {
@@ -75,9 +82,8 @@ def _robustness(report: RobustnessReport, said: Spelling) -> Reading:
     fragile = report.robust_correct < report.clean_correct / 2
     if fragile or (report.finished and report.robust_accuracy < (report.min_robust or 0)):
         title = "Small changes to an image fool the model" if fragile else "The model is less robust than the gate asks"
-        inputs = f"{said.trainable} {said.lessons}{said.scoring}{said.reading} {said.threat}"
-        # No training method has an L1 form.
-        return "problem", title, None if report.norm == "l1" else f"stockade train{inputs} --out runs/hardened"
+        fix = f"{said.training(fine_tune=True)} {said.threat} --out runs/hardened"
+        return "problem", title, None if report.norm == "l1" else fix  # no training method has an L1 form
     if not report.finished:
         return "unfinished", "The audit did not finish", None
     return "clear", f"{percent(report.robust_accuracy)} of the images stay right under attack", None
@@ -98,20 +104,16 @@ def _poison(report: ScreenReport, said: Spelling) -> Reading:
     if not report.flagged:
         return "clear", "No poisoned training images were found", None
     kept = said.saved("screen/keep.csv" if report.root else "screen/keep.npz")
-    fix = f"stockade train --data {kept}{said.scoring}{said.reading} --out runs/retrained"
-    return (
-        "problem",
-        f"{len(report.flagged):,} training images look poisoned",
-        None if report.kept.labels is None else fix,
-    )
+    fix = f"{said.training(kept)} --out runs/retrained"
+    title = f"{len(report.flagged):,} training images look poisoned"
+    return "problem", title, None if report.kept.labels is None else fix
 
 
 def _leak(report: LeakReport, said: Spelling) -> Reading:
     """Chance alone moves the AUC by its standard error under the Mann-Whitney null, so three of those are allowed."""
     error = ((report.members + report.others + 1) / (12 * report.members * report.others)) ** 0.5
     if report.auc > max(_LEAKY, 0.5 + 3 * error) or report.epsilon_lower_bound > (report.claimed_epsilon or 1):
-        inputs = f"--data {said.train_data} --test-data {said.data}{said.reading}"
-        fix = f"stockade train {inputs} --method dp-sgd:epsilon=3 --out runs/private"
+        fix = f"{said.training()} --method dp-sgd:epsilon=3 --out runs/private"
         return "problem", "The model gives away which images it learned from", fix
     if report.auc > _LEAKY:
         return "doubtful", "There are too few images to tell a leak from chance", None
