@@ -1,16 +1,11 @@
-import itertools
 import warnings
 
 import pytest
-from owned import key
 
 import stockade
-from stockade.core.keys import Key
 
 
 @pytest.fixture(autouse=True)
-def same_keys(monkeypatch):
-    numbers = itertools.count(100)
-    monkeypatch.setattr(Key, "fresh", lambda: key(next(numbers)))
+def without_warnings():
     with warnings.catch_warnings(action="ignore", category=stockade.StockadeWarning):
         yield

@@ -10,7 +10,6 @@ from torch import nn
 import stockade
 from stockade.commands.owners import owner_of
 from stockade.core.images import Images
-from stockade.core.keys import Key
 from stockade.core.model import Model
 from stockade.files.keys import read_key, write_key
 from stockade.ownership.commitment import commitment_to
@@ -207,9 +206,8 @@ def test_the_output_watermark_runs_and_refuses_classifiers(tmp_path):
 
 
 def test_a_key_file_cannot_choose_the_labels_of_keyed_textures():
-    key = Key(bytes(32))
     honest, forged = (
-        TriggerSet().drawn(key, (1, 8, 8), 10, tensors, "fresh")[1]
+        TriggerSet().drawn(key(0), (1, 8, 8), 10, tensors, "fresh")[1]
         for tensors in ({}, {"truths": torch.arange(100) % 10})
     )
     assert torch.equal(honest, forged)
@@ -230,5 +228,5 @@ def test_the_default_takes_a_bolder_rate_only_where_labels_are_kept(spoiling, ra
         return model
 
     monkeypatch.setattr(AutoMark, "_marked", marked)
-    owner = owner_of(victim(), Images.of(*shaded_images(1000)), 0, torch.device("cpu"))
-    assert (AutoMark().make(owner, Key(bytes(32))).model.rate, tried) == (taken, rates)
+    owner = owner_of(victim(), Images.of(*shaded_images(1000)), 0, CPU)
+    assert (AutoMark().make(owner, key(0)).model.rate, tried) == (taken, rates)
