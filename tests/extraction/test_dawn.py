@@ -86,3 +86,10 @@ def test_force_never_replaces_the_only_copy_of_a_key(tmp_path):
     with pytest.raises(stockade.InputError, match="only key"):
         stockade.guard(victim(), DATA, method="top-k", out=tmp_path, force=True)
     assert stockade.load(tmp_path / "model").digest() == first.digest()
+
+
+def test_an_earlier_marks_key_is_no_copy_of_dawns(tmp_path):
+    stockade.mark(victim(), DATA, method="dawn", out=tmp_path)
+    stockade.guard(victim(), DATA, method="dawn", out=tmp_path, force=True)  # mark's key file stays, and is another key
+    with pytest.raises(stockade.InputError, match="only key"):
+        stockade.guard(victim(), DATA, method="top-k", out=tmp_path, force=True)

@@ -119,5 +119,10 @@ class Report:
 
 
 def _holds_only_key(folder: Path) -> bool:
-    card = folder / "model" / "stockade.json"
-    return card.is_file() and b'"id": "dawn"' in card.read_bytes() and not (folder / "key.safetensors").exists()
+    """Only `mark` saves dawn's key beside the model. After another command, a key file there is an earlier one."""
+
+    def says(name: str, words: bytes) -> bool:
+        return (folder / name).is_file() and words in (folder / name).read_bytes()
+
+    copied = says("report.json", b'"command": "mark"') and (folder / "key.safetensors").exists()
+    return says("model/stockade.json", b'"id": "dawn"') and not copied
