@@ -22,11 +22,16 @@ def key_source():
 
 
 @pytest.fixture(autouse=True)
-def same_keys_in_any_order(key_source):
-    """Keys come from the operating system too. A module's fixtures run between tests, so it is seeded on both sides."""
-    key_source.seed(1)
+def same_in_any_order(key_source):
+    """For keys and fresh weights. A module's fixtures run between tests, so they are seeded on both sides."""
+
+    def seed(number):
+        key_source.seed(number)
+        torch.manual_seed(number)
+
+    seed(1)
     yield
-    key_source.seed(0)
+    seed(0)
 
 
 @pytest.fixture(autouse=True)
